@@ -1,0 +1,81 @@
+"""Finding a backend. Only its own package imports a framework, and only when asked for."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, cast
+
+from gradharness.backends.protocol import Backend
+from gradharness.errors import Unavailable
+from gradharness.names import BACKENDS, DEVICE_CHOICES, BackendName, DeviceChoice
+from gradharness.trees import flatten
+
+# Each package has `has_gpu()`, `create(device)` and `DIALECT`, a `trees.Dialect` that claims only
+# what is surely its own: a NumPy array is claimed by NumPy alone.
+_PACKAGE_OF: dict[BackendName, str] = {
+    "torch": "gradharness.backends.torch",
+    "jax": "gradharness.backends.jax",
+    "cupy": "gradharness.backends.cupy",
+    "numpy": "gradharness.backends.numpy",  # last: its arrays also serve the others as host arrays
+}
+
+_active: ContextVar[Backend | None] = ContextVar("backend", default=None)
+
+
+def get_backend(name: str, device: str = "auto") -> Backend:
+    """The one backend for this framework and device. Raises `Unavailable`, with the reason."""
+    if name not in BACKENDS:
+        raise ValueError(f"unknown backend {name!r}: expected one of {', '.join(BACKENDS)}")
+    if device not in DEVICE_CHOICES:
+        raise ValueError(f"unknown device {device!r}: expected one of {', '.join(DEVICE_CHOICES)}")
+    return _resolve(name, device)
+
+
+@functools.cache
+def _resolve(name: BackendName, device: DeviceChoice) -> Backend:
+    if name not in sys.modules and find_spec(name) is None:
+        raise Unavailable(f"{name} is not installed: install the extra gradharness[{name}]")
+    package = import_module(_PACKAGE_OF[name])
+    if device == "auto" or (name, device) == ("numpy", "cuda"):
+        return _resolve(name, "cuda" if package.has_gpu() else "sim")
+    if device == "cuda" and not package.has_gpu():
+        raise Unavailable(f"{name} sees no CUDA GPU")
+    return cast(Backend, package.create(device))
+
+
+@contextmanager
+def using(backend: Backend) -> Iterator[None]:
+    """Make `to_device` and its kin mean this backend's device."""
+    token = _active.set(backend)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def backend_named(name: str, device: str = "auto") -> Backend:
+    """As `get_backend`, but "auto" means the device in use, if one is."""
+    active = _active.get()
+    if device == "auto" and active is not None:
+        return active if active.name == name else get_backend(name, _device_in_use(active))
+    return get_backend(name, device)
+
+
+def _device_in_use(active: Backend) -> DeviceChoice:
+    # NumPy simulates even beside a GPU, so its "sim" says nothing of the other frameworks.
+    return "auto" if (active.name, active.device) == ("numpy", "sim") else active.device
+
+
+def backend_for(tree: Any, device: str = "auto") -> Backend | None:
+    """The backend whose arrays are in `tree`, or None if it holds no array."""
+    active = _active.get()
+    if device == "auto" and active is not None and flatten(tree, active).arrays:
+        return active
+    for name, package in _PACKAGE_OF.items():
+        if name in sys.modules and flatten(tree, import_module(package).DIALECT).arrays:
+            return backend_named(name, device)
+    return None

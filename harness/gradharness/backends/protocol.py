@@ -1,0 +1,122 @@
+"""What the harness asks of a framework. Everything here works on flat lists of arrays."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, TypeAlias
+
+from gradharness.dtypes import HostArray
+from gradharness.leaves import Leaf
+from gradharness.names import BackendName, Device, Layout, Place
+from gradharness.results import ArrayInfo
+from gradharness.sites import Site
+from gradharness.trees import Array, Node
+
+Arrays: TypeAlias = Sequence[Array]
+Cotangents: TypeAlias = Sequence[Array | None]  # None stands for zero
+FlatFunction: TypeAlias = Callable[[Arrays], Arrays]
+Pullback: TypeAlias = Callable[[Cotangents], Cotangents]
+FlatRule: TypeAlias = Callable[[Arrays, Arrays], Cotangents]  # (cotangents, inputs)
+
+
+class Backend(ABC):
+    """A framework on one device. Cotangents use torch's convention for complex numbers.
+
+    What a backend cannot do raises `Unsupported`.
+    """
+
+    name: BackendName
+    device: Device
+    xp: Any  # the Array API namespace
+    accelerator: Any  # what `xp.asarray(..., device=)` takes; under "cpu", the host
+    mutable: bool = True  # whether arrays can be written to, and have a memory layout
+
+    # Arrays
+
+    @abstractmethod
+    def is_array(self, value: object) -> bool:
+        """Whether this is one of the framework's arrays, traced or not, on any device."""
+
+    def open(self, value: object) -> Node | None:
+        """One level of a container that only this framework knows, such as a module."""
+        return None
+
+    @abstractmethod
+    def describe(self, array: Array) -> ArrayInfo:
+        """Where and what an array is, without reading it."""
+
+    def layout_of(self, array: Array) -> Layout:
+        """The named layout nearest to the array's own."""
+        return "contiguous"
+
+    @abstractmethod
+    def put(self, leaf: Leaf) -> Array:
+        """A fresh array that shares no memory with the leaf, in its dtype, place and layout."""
+
+    @abstractmethod
+    def fetch(self, array: Array) -> HostArray:
+        """A NumPy copy, in the array's dtype; bfloat16 comes as float32."""
+
+    @abstractmethod
+    def move(self, array: Array, place: Place) -> Array:
+        """A differentiable copy across, which is no `transfer` event in either pass."""
+
+    @abstractmethod
+    def device_of(self, array: Array) -> Any:
+        """What `device=` takes to make an array beside this one, also under tracing."""
+
+    # Differentiation. These nest in one another.
+
+    @abstractmethod
+    def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+        """Run `f`; its pullback may be called once. An output that is not inexact takes None.
+
+        A cotangent reaches the rules as the very array that was given, and `f` sees the memory of
+        the primals, so that layouts and writes show.
+        """
+
+    @abstractmethod
+    def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+        """The outputs and their tangents, as the framework gives them."""
+
+    @abstractmethod
+    def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
+        """`forward(inputs)`, differentiated by `backward`, which gets zeros for unused outputs."""
+
+    @abstractmethod
+    def vmap(self, f: FlatFunction) -> FlatFunction:
+        """`f` over a new leading axis of every argument."""
+
+    @abstractmethod
+    def compile(self, f: FlatFunction) -> FlatFunction:
+        """`f` through the framework's compiler, with every optimisation on."""
+
+    def stage(self, f: FlatFunction) -> FlatFunction:
+        """A function that behaves as `f` does, but may be cheaper to evaluate and differentiate."""
+        return f
+
+    @abstractmethod
+    def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
+        """The operations of a forward and a backward pass by the user's line, loop turns too."""
+
+    # Surroundings
+
+    @abstractmethod
+    def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
+        """Seed the framework, and undo that and any change to its settings afterwards.
+
+        `wide` says that 64-bit arrays are in play.
+        """
+
+    @abstractmethod
+    def hooks(self) -> AbstractContextManager[None]:
+        """While entered, every thread reports its events and rules to `guards.recorder`."""
+
+    @abstractmethod
+    def synchronize(self, arrays: Cotangents = ()) -> None:
+        """Wait for the work that is queued, so that it is not counted in a later pass."""
+
+    @abstractmethod
+    def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
+        """Whether the framework raised this to refuse mixed devices, or to refuse a read."""

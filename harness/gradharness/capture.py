@@ -1,0 +1,19 @@
+"""From a framework's live arrays and modules to leaves."""
+
+from gradharness.backends.protocol import Backend
+from gradharness.dtypes import is_inexact
+from gradharness.leaves import Leaf
+from gradharness.observe import fetch
+from gradharness.trees import Flat
+
+
+def capture(flat: Flat, backend: Backend) -> list[Leaf]:
+    """A leaf for each array, to be placed on the device wherever the array is now."""
+    leaves = []
+    for path, array in zip(flat.paths, flat.arrays, strict=True):
+        fetched, state = fetch(backend, path, array), path in flat.state
+        dtype = fetched.info.dtype
+        grad = is_inexact(dtype) and not state
+        layout = backend.layout_of(array)
+        leaves.append(Leaf(path, fetched.value, dtype, layout=layout, grad=grad, state=state))
+    return leaves

@@ -1,0 +1,39 @@
+"""Facts about dtypes, by name, so that they hold for every backend."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+HostArray: TypeAlias = npt.NDArray[Any]
+
+_BFLOAT16_BITS = 8  # of significand
+
+
+def is_inexact(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat", "complex"))
+
+
+def is_complex(dtype: str) -> bool:
+    return dtype.startswith("complex")
+
+
+def widest(dtype: str) -> str:
+    """The 64-bit counterpart of an inexact dtype; any other dtype is left alone."""
+    if not is_inexact(dtype):
+        return dtype
+    return "complex128" if is_complex(dtype) else "float64"
+
+
+def epsilon(dtype: str) -> float:
+    return 2.0 ** (1 - _BFLOAT16_BITS) if dtype == "bfloat16" else float(np.finfo(dtype).eps)
+
+
+def round_to(values: npt.ArrayLike, dtype: str) -> HostArray:
+    """A fresh array of the nearest values that `dtype` holds. bfloat16 is kept in float32."""
+    with np.errstate(over="ignore"):
+        if dtype != "bfloat16":
+            return np.array(values, dtype=dtype, order="C")
+        significand, exponent = np.frexp(np.asarray(values, dtype=np.float64))
+        rounded = np.ldexp(np.round(significand * 2**_BFLOAT16_BITS), exponent - _BFLOAT16_BITS)
+        return np.array(rounded, dtype=np.float32, order="C")

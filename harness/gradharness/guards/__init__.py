@@ -1,0 +1,1 @@
+"""Watching code for scalar indexing, reads from the device and copies across."""

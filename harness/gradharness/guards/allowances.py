@@ -1,0 +1,42 @@
+"""From events to findings: what is over its allowance fails, one finding for each line."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from gradharness.findings import finding
+from gradharness.names import GuardName
+from gradharness.results import Event, Finding, Remark
+from gradharness.sites import Site
+
+_WHAT_HAPPENED: dict[GuardName, str] = {
+    "scalar_index": "touches a single element of a device array",
+    "host_read": "reads a value back from the device",
+    "transfer": "copies an array between host and device",
+}
+
+
+def tally(events: Iterable[Event]) -> list[Event]:
+    """Equal events merged into one with a count, in the order of first appearance."""
+    counts: Counter[Event] = Counter()
+    for event in events:
+        counts[replace(event, count=1)] += event.count
+    return [replace(event, count=count) for event, count in counts.items()]
+
+
+def judge(
+    events: Sequence[Event], guard: GuardName, allowed: float, fallback: Site | None = None
+) -> Iterator[Finding | Remark]:
+    """`fallback` is blamed for an event that has no line of its own."""
+    merged = tally(event for event in events if event.check == guard)
+    total = sum(event.count for event in merged if not event.note)
+    for event in merged:
+        times = f", {event.count:,} times" if event.count > 1 else ""
+        message = f"{event.operation} {_WHAT_HAPPENED[guard]}{times}"
+        if event.note:
+            yield Remark(guard, "note", f"{message} (the library's own doing)")
+        elif total > allowed:
+            if allowed:
+                message += f" ({total:,} in all, {allowed:,.0f} allowed)"
+            site = Site(event.file, event.line) if event.file and event.line else fallback
+            yield finding(guard, event.phase, message, site, count=event.count)

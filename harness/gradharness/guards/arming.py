@@ -1,0 +1,59 @@
+"""Installing a backend's hooks, and proving that they work before anyone relies on them."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from gradharness.backends.protocol import Backend
+from gradharness.errors import GuardDisarmed
+from gradharness.guards.recorder import Recorder, isolated
+from gradharness.leaves import Leaf
+from gradharness.names import GUARDS, GuardName
+
+_lock = threading.RLock()
+_users: Counter[Backend] = Counter()
+_installed: dict[Backend, ExitStack] = {}
+
+
+@contextmanager
+def armed(backend: Backend) -> Iterator[None]:
+    """Hooks are process-wide, so the first user installs them and the last one removes them."""
+    with _lock:
+        if not _users[backend]:
+            _installed[backend] = _install(backend)
+        _users[backend] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users[backend] -= 1
+            if not _users[backend]:
+                _installed.pop(backend).close()
+
+
+def _install(backend: Backend) -> ExitStack:
+    with ExitStack() as stack:
+        if backend.device != "cpu":
+            stack.enter_context(backend.hooks())
+            if silent := _silent_guards(backend):
+                raise GuardDisarmed(
+                    f"the {' and '.join(silent)} guard of {backend.name} on {backend.device} did "
+                    "not fire when tripped on purpose, so this release of the framework cannot be "
+                    "guarded; the device 'cpu' runs the checks that need no guards"
+                )
+        return stack.pop_all()
+
+
+def _silent_guards(backend: Backend) -> list[GuardName]:
+    values = np.zeros(2, np.float32)
+    with isolated(Recorder()):
+        on_device = backend.put(Leaf("x", values, "float32"))
+        on_host = backend.put(Leaf("x", values, "float32", place="host"))
+    with isolated(Recorder()) as recorder:
+        float(on_device[0])
+        backend.xp.asarray(on_host, device=backend.accelerator)
+    fired = {event.check for event in recorder.events}
+    return [guard for guard in GUARDS if guard not in fired]

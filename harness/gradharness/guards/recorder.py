@@ -1,0 +1,108 @@
+"""Where hooks report to. A hook calls `record`; a `Recorder` that is listening keeps the event."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ContextDecorator, contextmanager
+from dataclasses import dataclass, field
+
+from gradharness.names import GuardName, Phase
+from gradharness.results import DriverCounts, Event, Finding, Remark
+from gradharness.sites import Site, called_by_framework, user_site
+
+
+@dataclass(eq=False)
+class Recorder:
+    phase: Phase = "forward"
+    events: list[Event] = field(default_factory=list)
+    rule_reports: list[Finding | Remark] = field(default_factory=list)
+    audit: dict[Phase, DriverCounts] | None = None
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.recorders: list[Recorder] = []
+        self.depth = {"quiet": 0, "allow_scalar": 0}
+
+
+_thread = _ThreadState()
+_everywhere: list[Recorder] = []
+
+
+class _Scope(ContextDecorator):
+    """A reentrant switch for this thread. A class, not a generator: hooks enter it constantly."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        _thread.depth[self._name] += 1
+
+    def __exit__(self, *_: object) -> None:
+        _thread.depth[self._name] -= 1
+
+
+_QUIET, _ALLOW_SCALAR = _Scope("quiet"), _Scope("allow_scalar")
+
+
+def quiet() -> _Scope:
+    """Record nothing inside: the harness's own work, or the rest of an operation just recorded."""
+    return _QUIET
+
+
+def allow_scalar() -> _Scope:
+    """Permit scalar indexing and reads from the device inside, on purpose."""
+    return _ALLOW_SCALAR
+
+
+@contextmanager
+def listening(recorder: Recorder) -> Iterator[None]:
+    _thread.recorders.append(recorder)
+    _everywhere.append(recorder)
+    try:
+        yield
+    finally:
+        _everywhere.remove(recorder)
+        _thread.recorders.remove(recorder)
+
+
+@contextmanager
+def isolated(recorder: Recorder) -> Iterator[Recorder]:
+    """Give this thread's events to `recorder` alone, whatever guards and permits surround it."""
+    outer = _thread.recorders, _thread.depth
+    _thread.recorders, _thread.depth = [recorder], dict.fromkeys(_thread.depth, 0)
+    try:
+        yield recorder
+    finally:
+        _thread.recorders, _thread.depth = outer
+
+
+def listeners() -> list[Recorder]:
+    """This thread's recorders; a thread with none may be working for any of the others."""
+    if _thread.depth["quiet"]:
+        return []
+    return _thread.recorders or _everywhere.copy()
+
+
+def record(
+    check: GuardName,
+    operation: str,
+    *,
+    note: bool = False,
+    site: Site | None = None,
+    phase: Phase | None = None,
+) -> None:
+    """Report one operation, named as the user would write it. `site` defaults to the caller's."""
+    recorders = listeners()
+    if not recorders or (check != "transfer" and _thread.depth["allow_scalar"]):
+        return
+    if check == "scalar_index" and site is None and called_by_framework():
+        return
+    file, line = site or user_site() or (None, None)
+    for recorder in recorders:
+        recorder.events.append(Event(check, phase or recorder.phase, operation, file, line, note))
+
+
+def report_rule(report: Finding | Remark) -> None:
+    """Report what is amiss with something that a hand-written rule returned."""
+    for recorder in listeners():
+        recorder.rule_reports.append(report)

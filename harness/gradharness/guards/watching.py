@@ -1,0 +1,23 @@
+"""Everything that has to be in place for code to be watched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradharness.backends import using
+from gradharness.backends.protocol import Backend
+from gradharness.guards.arming import armed
+from gradharness.guards.recorder import Recorder, listening
+from gradharness.names import Phase
+
+
+@contextmanager
+def watching(backend: Backend, recorder: Recorder) -> Iterator[None]:
+    with using(backend), armed(backend), listening(recorder):
+        yield
+
+
+@contextmanager
+def one_pass(backend: Backend, recorder: Recorder, phase: Phase) -> Iterator[None]:
+    """The stretch of a watched run in which the user's code runs."""
+    recorder.phase = phase
+    yield

@@ -1,0 +1,39 @@
+"""The vocabulary of case files, options and results. It imports nothing heavy."""
+
+from typing import Literal, TypeAlias, get_args
+
+BackendName: TypeAlias = Literal["numpy", "cupy", "torch", "jax"]
+Device: TypeAlias = Literal["sim", "cuda", "cpu"]
+DeviceChoice: TypeAlias = Literal["auto", Device]
+Place: TypeAlias = Literal["device", "host"]
+Phase: TypeAlias = Literal["forward", "backward"]
+Layout: TypeAlias = Literal["contiguous", "transposed", "strided", "broadcast", "channels_last"]
+Domain: TypeAlias = Literal["symmetric", "spd", "lower", "upper"]
+DType: TypeAlias = Literal[
+    "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int32", "int64", "bool"
+]
+
+GuardName: TypeAlias = Literal["scalar_index", "host_read", "transfer"]
+OptInName: TypeAlias = Literal["forward_mode", "second_order", "compiled", "batched"]
+CheckName: TypeAlias = Literal[
+    "error",
+    "device",
+    "shape",
+    "dtype",
+    "structure",
+    GuardName,
+    "scaling",
+    "value",
+    "finite",
+    "gradient",
+    "mutation",
+    "layout",
+    "repeatable",
+    OptInName,
+]
+
+BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
+DEVICE_CHOICES: tuple[DeviceChoice, ...] = get_args(DeviceChoice)
+GUARDS: tuple[GuardName, ...] = get_args(GuardName)
+OPT_IN: tuple[OptInName, ...] = get_args(OptInName)
+CHECK_NAMES: tuple[CheckName, ...] = get_args(CheckName)

@@ -1,0 +1,191 @@
+"""Running a function on its backend, and bringing what happened back as plain data."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from gradharness.backends import using
+from gradharness.backends.protocol import Arrays, Backend, FlatFunction
+from gradharness.dtypes import HostArray, is_inexact, round_to
+from gradharness.errors import GuardDisarmed, Unsupported
+from gradharness.guards.recorder import Recorder, quiet
+from gradharness.guards.watching import one_pass, watching
+from gradharness.leaves import Leaf
+from gradharness.names import Phase
+from gradharness.problem import Function
+from gradharness.results import ArrayInfo
+from gradharness.trees import Array
+
+_WIDE = frozenset({"float64", "complex128", "int64"})
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """An array that a backend produced, copied to the host."""
+
+    path: str
+    info: ArrayInfo
+    value: HostArray
+
+    def as_leaf(self, values: HostArray) -> Leaf:
+        """Other values in this array's space."""
+        value, on_host = round_to(values, self.info.dtype), self.info.device == "cpu"
+        return Leaf(self.path, value, self.info.dtype, "host" if on_host else "device")
+
+
+# Given the inexact outputs, a cotangent for each; None leaves that output unused.
+CotangentMaker: TypeAlias = Callable[[Sequence[Fetched]], Sequence[Leaf | None]]
+
+
+@dataclass(frozen=True)
+class Observation:
+    inputs: Mapping[str, ArrayInfo]
+    outputs: Sequence[Fetched]
+    cotangents: Mapping[str, Leaf]  # by the output's path, for the outputs that were used
+    gradients: Mapping[str, Fetched]  # by the leaf's path, for each leaf that is differentiated
+    overwritten: Mapping[str, Phase]  # the leaves and the outputs' cotangents that a pass changed
+
+
+class RunFailed(Exception):
+    """The user's code raised `error`."""
+
+    def __init__(self, phase: Phase, error: BaseException) -> None:
+        super().__init__(f"{type(error).__name__}: {error}")
+        self.phase: Phase = phase
+        self.error = error
+
+
+@contextmanager
+def blaming(phase: Phase) -> Iterator[None]:
+    """Turn whatever the user's code raises inside, `sys.exit` too, into `RunFailed`."""
+    try:
+        yield
+    except (Unsupported, GuardDisarmed, RunFailed):
+        raise
+    except (Exception, SystemExit) as error:
+        raise RunFailed(phase, error) from error
+
+
+@contextmanager
+def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[Arrays]:
+    """Fresh arrays for the leaves, in surroundings that are the same for every evaluation."""
+    wide = any(leaf.dtype in _WIDE for leaf in leaves)
+    with (
+        using(backend),
+        _seeded(seed),
+        backend.evaluating(seed, wide=wide),
+        np.errstate(all="ignore"),
+    ):
+        with quiet():
+            arrays = [backend.put(leaf) for leaf in leaves]
+        yield arrays
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def fetch(backend: Backend, path: str, array: Array) -> Fetched:
+    with quiet():
+        return Fetched(path, backend.describe(array), backend.fetch(array))
+
+
+def with_fixed_leaves(
+    f: FlatFunction, leaves: Sequence[Leaf], arrays: Arrays
+) -> tuple[FlatFunction, Arrays]:
+    """`f` as a function of the differentiated leaves alone, and those leaves' arrays."""
+
+    def partial(primals: Arrays) -> Arrays:
+        new = iter(primals)
+        return f([next(new) if leaf.grad else a for leaf, a in zip(leaves, arrays, strict=True)])
+
+    return partial, [a for leaf, a in zip(leaves, arrays, strict=True) if leaf.grad]
+
+
+def evaluate(function: Function, leaves: Sequence[Leaf], seed: int) -> list[Fetched]:
+    """The forward pass alone, unwatched."""
+    with quiet(), evaluating(function.backend, leaves, seed) as arrays, blaming("forward"):
+        return _fetch_outputs(function, function.staged(arrays))
+
+
+def observe(
+    function: Function,
+    leaves: Sequence[Leaf],
+    cotangents: CotangentMaker,
+    seed: int,
+    *,
+    recorder: Recorder | None = None,
+    run_as: FlatFunction | None = None,
+) -> Observation:
+    """One forward and one backward pass, watched by `recorder` if there is one.
+
+    `run_as` is the form of the function to run, by default its staged one.
+    """
+    backend = function.backend
+
+    def during(phase: Phase) -> AbstractContextManager[None]:
+        return one_pass(backend, recorder, phase) if recorder else nullcontext()
+
+    with ExitStack() as stack:
+        stack.enter_context(watching(backend, recorder) if recorder else quiet())
+        arrays = stack.enter_context(evaluating(backend, leaves, seed))
+        inputs = {leaf.path: backend.describe(a) for leaf, a in zip(leaves, arrays, strict=True)}
+        lent = [(leaf, a) for leaf, a in zip(leaves, arrays, strict=True) if not leaf.state]
+        f, primals = with_fixed_leaves(run_as or function.staged, leaves, arrays)
+
+        with blaming("forward"):
+            with during("forward"):
+                results, pullback = backend.vjp(f, primals)
+                backend.synchronize(results)
+            outputs = _fetch_outputs(function, results)
+        overwritten = _overwritten(backend, lent, "forward")
+
+        inexact = [output for output in outputs if is_inexact(output.info.dtype)]
+        seeds = {leaf.path: leaf for leaf in cotangents(inexact) if leaf is not None}
+        with quiet():
+            placed = {path: backend.put(leaf) for path, leaf in seeds.items()}
+        lent += [(seeds[path], array) for path, array in placed.items()]
+
+        with blaming("backward"):
+            with during("backward"):
+                returned = pullback([placed.get(output.path) for output in outputs])
+                backend.synchronize(returned)
+            differentiated = [leaf for leaf in leaves if leaf.grad]
+            gradients = {
+                leaf.path: fetch(backend, leaf.path, array)
+                if array is not None
+                else Fetched(leaf.path, inputs[leaf.path], np.zeros_like(leaf.value))
+                for leaf, array in zip(differentiated, returned, strict=True)
+            }
+        overwritten = _overwritten(backend, lent, "backward") | overwritten
+    return Observation(inputs, outputs, seeds, gradients, overwritten)
+
+
+def _fetch_outputs(function: Function, arrays: Arrays) -> list[Fetched]:
+    pairs = zip(function.output_paths, arrays, strict=True)
+    return [fetch(function.backend, path, array) for path, array in pairs]
+
+
+def _overwritten(
+    backend: Backend, lent: Sequence[tuple[Leaf, Array]], phase: Phase
+) -> dict[str, Phase]:
+    if not backend.mutable:
+        return {}
+    # Bytes, so that a NaN equals itself.
+    return {
+        leaf.path: phase
+        for leaf, array in lent
+        if fetch(backend, leaf.path, array).value.tobytes() != leaf.value.tobytes()
+    }

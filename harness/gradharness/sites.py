@@ -1,0 +1,77 @@
+"""Finding the line of the user's code that is responsible for something."""
+
+import sys
+from collections.abc import Iterable
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import NamedTuple
+
+_FRAMEWORKS = frozenset(
+    {"array_api_compat", "cupy", "cupyx", "jax", "jaxlib", "numpy", "scipy", "torch"}
+)
+# These act on their caller's behalf: `at(x)[0].set(1)` is the caller's write of one element.
+_PROXIES = frozenset({"array_api_extra", "gradharness"})
+_RUNNERS = frozenset({"_pytest", "execnet", "hypothesis", "optree", "pluggy", "pytest", "xdist"})
+_NOT_THE_USERS = _FRAMEWORKS | _PROXIES | _RUNNERS | sys.stdlib_module_names
+
+# A frame of such a module stands where a user's would, and nothing beyond it is to blame.
+_BOUNDARIES = frozenset({"gradharness.observe", "gradharness.guards.arming"})
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+
+def user_site() -> Site | None:
+    """The innermost line of the user's code on the stack, within the pass being run."""
+    return _first_user_site(walk_stack(sys._getframe(1)))
+
+
+def raising_site(error: BaseException) -> Site | None:
+    """The innermost line of the user's code that an exception came through."""
+    frames = [(frame, line) for frame, line in walk_tb(error.__traceback__) if _is_users(frame)]
+    return _first_user_site(reversed(frames))
+
+
+def called_by_framework() -> bool:
+    """Whether the hook that asks was reached from a framework's own source."""
+    for frame, _ in walk_stack(sys._getframe(1)):
+        module = _module(frame)
+        if module in _BOUNDARIES:
+            break
+        if (package := module.partition(".")[0]) not in _PROXIES:
+            return package in _FRAMEWORKS
+    return False
+
+
+def _first_user_site(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
+    for frame, line in frames:
+        if _module(frame) in _BOUNDARIES:
+            break
+        if _is_users(frame):
+            return Site(frame.f_code.co_filename, line)
+    return None
+
+
+def _is_users(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] not in _NOT_THE_USERS
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def definition_site(function: object) -> Site | None:
+    """Where a function, or a callable object's `forward` or `__call__`, is written."""
+    for candidate in (function, getattr(function, "forward", None), type(function).__call__):
+        while wrapped := getattr(candidate, "__wrapped__", None) or getattr(
+            candidate, "func", None
+        ):
+            candidate = wrapped
+        if (code := getattr(candidate, "__code__", None)) is not None:
+            package = str(getattr(candidate, "__module__", "")).partition(".")[0]
+            return (
+                None if package in _NOT_THE_USERS else Site(code.co_filename, code.co_firstlineno)
+            )
+    return None

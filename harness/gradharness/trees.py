@@ -1,0 +1,133 @@
+"""Containers of arrays: taking them apart and building them again around other arrays.
+
+optree knows the standard containers and each backend knows its own. Any other object is opened by
+attribute, so that a struct never passes merely because nothing in it was looked at.
+"""
+
+import contextlib
+import copy
+import copyreg
+import enum
+import types
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import optree
+
+Array: TypeAlias = Any  # of any backend
+
+_OPAQUE = (
+    *(str, bytes, int, float, complex, type, enum.Enum, np.ndarray, np.generic, np.dtype),
+    *(types.NoneType, types.ModuleType, types.FunctionType, types.MethodType),
+)
+
+
+@dataclass(frozen=True)
+class Node:
+    """One level of a container."""
+
+    children: dict[Hashable, Any]
+    rebuild: Callable[[Sequence[Any]], Any]  # from new children, in the same order
+    state: Collection[Hashable] = ()  # keys that are carried along, but not differentiated
+
+
+class Dialect(Protocol):
+    """What a backend tells this module."""
+
+    def is_array(self, value: object) -> bool: ...
+
+    def open(self, value: object) -> Node | None: ...
+
+
+@dataclass(frozen=True)
+class Flat:
+    """The arrays in a container, in a fixed order."""
+
+    paths: list[str]
+    arrays: list[Array]
+    state: set[str]  # the paths that their container marks as not differentiated
+    _build: Callable[[Iterator[Array]], Any] = field(repr=False)
+
+    def rebuild(self, arrays: Sequence[Array]) -> Any:
+        return self._build(iter(arrays))
+
+
+def flatten(tree: Any, dialect: Dialect, path: str = "") -> Flat:
+    paths: list[str] = []
+    arrays: list[Array] = []
+    state: set[str] = set()
+    # Objects being walked or known to hold no array; kept alive, so that their ids stay theirs.
+    closed: dict[int, object] = {}
+
+    def walk(value: Any, path: str, is_state: bool) -> Callable[[Iterator[Array]], Any]:
+        if dialect.is_array(value):
+            paths.append(path)
+            arrays.append(value)
+            if is_state:
+                state.add(path)
+            return next
+        node = None if id(value) in closed else open_node(value, dialect)
+        if node is not None:
+            closed[id(value)], before = value, len(arrays)
+            builders = [
+                walk(child, child_path(path, key), is_state or key in node.state)
+                for key, child in node.children.items()
+            ]
+            if len(arrays) > before:
+                del closed[id(value)]
+                rebuild = node.rebuild
+                return lambda new: rebuild([build(new) for build in builders])
+        return lambda _: value
+
+    return Flat(paths, arrays, state, walk(tree, path, False))
+
+
+def child_path(path: str, key: Hashable) -> str:
+    if isinstance(key, str):
+        return f"{path}.{key}" if path else key
+    return f"{path}[{key!r}]"
+
+
+def open_node(value: Any, dialect: Dialect) -> Node | None:
+    """The children of a container, or None for anything that cannot hold an array."""
+    if isinstance(value, _OPAQUE):
+        return None
+    if not optree.tree_is_leaf(value):
+        return _open_standard(value)
+    if (node := dialect.open(value)) is not None:
+        return node
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return _open_copy(value, dict(items), type(value).__setitem__)
+    if isinstance(value, tuple):
+        return Node(dict(enumerate(value)), lambda new: tuple.__new__(type(value), new))
+    return _open_copy(value, _attributes(value), object.__setattr__)
+
+
+def _open_standard(value: Any) -> Node:
+    level = optree.tree_flatten_one_level(value)
+    keys = getattr(value, "_fields", None) or getattr(value, "__match_args__", level.entries)
+    return Node(
+        dict(zip(keys, level.children, strict=True)),
+        lambda new: level.unflatten_func(level.metadata, new),
+    )
+
+
+def _open_copy(value: Any, children: dict[Any, Any], assign: Callable[..., None]) -> Node:
+    def rebuild(new: Sequence[Any]) -> Any:
+        twin = copy.copy(value)
+        for key, child in zip(children, new, strict=True):
+            assign(twin, key, child)
+        return twin
+
+    return Node(children, rebuild)
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
+        with contextlib.suppress(AttributeError):
+            found[name] = object.__getattribute__(value, name)
+    return found
