@@ -9,7 +9,7 @@ from gradharness.guards.allowances import tally
 from gradharness.names import CHECK_NAMES, OPT_IN, CheckName
 from gradharness.observe import Observation, RunFailed
 from gradharness.problem import Problem
-from gradharness.results import Finding, LeafReport, Outcome, Remark, Result, Status
+from gradharness.results import ArrayInfo, Finding, LeafReport, Outcome, Remark, Result, Status
 from gradharness.trial import Trial
 
 
@@ -74,8 +74,14 @@ def _outcome(statuses: Collection[Status], finished: bool) -> Outcome:
 
 
 def _leaf_reports(trial: Trial) -> list[LeafReport]:
-    if not isinstance(trial.outcome, Observation):
-        return []
+    if isinstance(trial.outcome, RunFailed):
+        devices = {"host": "cpu", "device": trial.backend.device}
+        return [
+            LeafReport(
+                leaf.path, ArrayInfo(leaf.value.shape, leaf.dtype, devices[leaf.place]), None
+            )
+            for leaf in trial.problem.leaves
+        ]
     gradients = trial.outcome.gradients
     return [
         LeafReport(path, info, gradients[path].info if path in gradients else None)

@@ -117,6 +117,9 @@ class Backend(ABC):
     def synchronize(self, arrays: Cotangents = ()) -> None:
         """Wait for the work that is queued, so that it is not counted in a later pass."""
 
+    def release_memory(self) -> None:  # noqa: B027 (optional: most devices cache nothing)
+        """Hand cached device memory back, for the other workers that share the GPU."""
+
     @abstractmethod
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
         """Whether the framework raised this to refuse mixed devices, or to refuse a read."""

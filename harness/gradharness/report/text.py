@@ -1,0 +1,63 @@
+"""A result as the terminal shows it."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from gradharness.advice import ADVICE
+from gradharness.results import Finding, LeafReport, Result
+
+_FINDINGS_PER_CHECK = 5
+_LEAVES = 20
+
+
+def explain(result: Result) -> str:
+    """The first line stands alone, as a summary."""
+    paragraphs = [headline(result)]
+    for check in dict.fromkeys(finding.check for finding in result.findings):
+        paragraphs.append("\n".join(_check([f for f in result.findings if f.check == check])))
+    if notes := [r for r in result.remarks if r.status in ("note", "inconclusive")]:
+        paragraphs.append("\n".join(f"{r.status} ({r.check}): {r.message}" for r in notes))
+    if result.leaves:
+        paragraphs.append("\n".join(_leaves(result.leaves, {f.leaf for f in result.findings})))
+    if result.fuzz and result.fuzz.shrunk_file:
+        paragraphs.append(f"smallest failing draw, as a case: {result.fuzz.shrunk_file}")
+    if result.rerun:
+        paragraphs.append(f"rerun: {result.rerun}")
+    return "\n\n".join(paragraphs)
+
+
+def headline(result: Result) -> str:
+    failed = ", ".join(dict.fromkeys(finding.check for finding in result.findings))
+    verdict = f"{failed} failed" if failed and result.outcome == "failed" else result.outcome
+    reason = f": {result.reason}" if result.reason else ""
+    return f"{verdict} on {result.backend} ({result.device}){reason}"
+
+
+def _check(findings: Sequence[Finding]) -> Iterator[str]:
+    for finding in findings[:_FINDINGS_PER_CHECK]:
+        leaf = f", leaf {finding.leaf}" if finding.leaf else ""
+        yield f"{finding.check}: {finding.phase} pass{leaf}"
+        yield textwrap.indent(finding.message, "  ")
+        if finding.file:
+            yield f"  at {finding.file}:{finding.line}"
+        if finding.text:
+            yield f"    > {finding.text}"
+    if (more := len(findings) - _FINDINGS_PER_CHECK) > 0:
+        yield f"  ... and {more} more"
+    advice = ADVICE[findings[0].check]
+    for label, text in (("usual cause", advice.cause), ("way out", advice.remedy)):
+        yield from textwrap.wrap(
+            f"{label}: {text}", 98, initial_indent="  ", subsequent_indent=" " * 4
+        )
+
+
+def _leaves(leaves: Sequence[LeafReport], blamed: set[str | None]) -> Iterator[str]:
+    """Always with the device: a printout that hides it is how one of the reported bugs began."""
+    shown = sorted(leaves, key=lambda leaf: leaf.path not in blamed)[:_LEAVES]
+    rows = [("leaf", "input", "gradient")]
+    rows += [(leaf.path, str(leaf.input), str(leaf.gradient or "-")) for leaf in shown]
+    path_width, input_width = (max(len(row[column]) for row in rows) for column in (0, 1))
+    for path, given, gradient in rows:
+        yield f"{path:{path_width}}  {given:{input_width}}  {gradient}"
+    if len(leaves) > len(shown):
+        yield f"... and {len(leaves) - len(shown)} more"
