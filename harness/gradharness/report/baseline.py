@@ -1,0 +1,100 @@
+"""What changed since an earlier run."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from gradharness.report.verdict import failed_checks, gravity, item_name
+from gradharness.results import Environment, Outcome, Result, Run
+
+# "changed" is any other move, such as from passed to skipped, or from failed to known.
+ChangeKind: TypeAlias = Literal["regressed", "fixed", "changed", "new", "gone"]
+KINDS: tuple[ChangeKind, ...] = get_args(ChangeKind)
+
+_BROKEN: tuple[Outcome, ...] = ("failed", "known")
+_NAMED = 10
+
+
+class Change(NamedTuple):
+    kind: ChangeKind
+    result: Result  # for an item that is gone, the baseline's
+    before: Result | None = None
+
+
+@dataclass(frozen=True)
+class VersionChange:
+    name: str  # a package, "python", "gpu" or "seed"
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.before or 'none'} -> {self.after or 'none'}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    versions: list[VersionChange]
+
+    def of(self, kind: ChangeKind) -> list[Change]:
+        return [change for change in self.changes if change.kind == kind]
+
+    def tally(self) -> str:
+        counts = {kind: len(self.of(kind)) for kind in KINDS}
+        return ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n) or "no item changed"
+
+    def lines(self) -> list[str]:
+        """For the terminal."""
+        lines = [f"since the baseline: {self.tally()}"]
+        for kind in ("regressed", "fixed"):
+            if names := [item_name(change.result) for change in self.of(kind)]:
+                more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+                lines.append(f"  {kind}: {', '.join(names[:_NAMED])}{more}")
+        if self.versions:
+            lines.append(f"  environment: {', '.join(map(str, self.versions))}")
+        return lines
+
+
+def compare(run: Run, baseline: Run) -> Comparison:
+    earlier = defaultdict(list)
+    for result in baseline.results:
+        earlier[item_name(result)].append(result)
+    changes = []
+    for result in run.results:
+        before = _counterpart(result, earlier.get(item_name(result), []))
+        if kind := _kind(before, result):
+            changes.append(Change(kind, result, before))
+    present = {item_name(result) for result in run.results}
+    changes += [Change("gone", old[0]) for name, old in earlier.items() if name not in present]
+    return Comparison(changes, _version_changes(baseline.environment, run.environment))
+
+
+def _counterpart(result: Result, candidates: list[Result]) -> Result | None:
+    """On the same device if there is one, but a laptop's run is a fair baseline for a GPU's."""
+    return min(candidates, key=lambda c: (c.device != result.device, gravity(c)), default=None)
+
+
+def _kind(before: Result | None, after: Result) -> ChangeKind | None:
+    if before is None:
+        return "new"
+    if after.outcome == "failed":
+        worse = any(before.checks.get(check) == "passed" for check in failed_checks(after))
+        if worse or before.outcome not in _BROKEN:
+            return "regressed"
+    if before.outcome in _BROKEN and after.outcome in ("passed", "fixed"):
+        return "fixed"
+    return None if before.outcome == after.outcome else "changed"
+
+
+def _version_changes(before: Environment, after: Environment) -> list[VersionChange]:
+    old, new = _versions(before), _versions(after)
+    return [
+        VersionChange(name, old.get(name), new.get(name))
+        for name in {**new, **old}
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _versions(environment: Environment) -> dict[str, str | None]:
+    others = {"python": environment.python, "gpu": environment.gpu, "seed": str(environment.seed)}
+    return {**environment.packages, **others}

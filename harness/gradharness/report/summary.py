@@ -1,0 +1,89 @@
+"""A run in Markdown, for GitHub's step summary."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from gradharness.report.baseline import Comparison
+from gradharness.report.verdict import FAILING, MARKS, failed_checks, item_name, verdict_of
+from gradharness.results import Environment, Result, Run
+
+# GitHub drops a summary of more than 1 MiB.
+_ROWS = 50
+_CHARACTERS = 300
+_ICONS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️", "unverified": "⚠️"}
+
+
+def render_summary(run: Run, comparison: Comparison | None) -> str:
+    verdict = verdict_of(run)
+    sections = [
+        [f"## {_ICONS[verdict.state]} gradharness: {verdict.headline}"],
+        [_environment(run.environment)],
+        _bullets("Problems", run.problems),
+        _counts(run.results),
+        _bullets("Since the baseline", comparison.lines() if comparison else []),
+        _failures([result for result in run.results if result.outcome in FAILING]),
+        _bullets("Notices", run.notices),
+    ]
+    return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
+
+
+def _environment(environment: Environment) -> str:
+    packages = [f"{name} {version}" for name, version in environment.packages.items()]
+    facts = [environment.gpu or "no GPU", f"Python {environment.python}", *packages]
+    return " · ".join(map(_literal, [*facts, f"seed {environment.seed}"]))
+
+
+def _counts(results: Sequence[Result]) -> Iterator[str]:
+    counts = Counter((result.backend, result.device, result.outcome) for result in results)
+    outcomes = [outcome for outcome in MARKS if any(key[2] == outcome for key in counts)]
+    rows = [
+        [_literal(backend), _literal(device), *(str(counts[backend, device, o]) for o in outcomes)]
+        for backend, device in sorted({key[:2] for key in counts})
+    ]
+    return _table(["backend", "device", *outcomes], rows)
+
+
+def _failures(results: Sequence[Result]) -> Iterator[str]:
+    if results:
+        yield "### Failures\n"
+    yield from _table(["item", "check", "where", "finding"], list(map(_failure, results[:_ROWS])))
+    yield from _more(len(results))
+
+
+def _failure(result: Result) -> list[str]:
+    first = next(iter(result.findings), None)
+    cells = [
+        f"{item_name(result)} on {result.device}",
+        ", ".join(failed_checks(result)) or result.outcome,
+        f"{first.file}:{first.line}" if first and first.file else "",
+        first.message if first else result.reason or "",
+    ]
+    return [_literal(cell).replace("|", r"\|") for cell in cells]
+
+
+def _bullets(title: str, texts: Sequence[str]) -> Iterator[str]:
+    if texts:
+        yield f"### {title}\n"
+    yield from (f"- {_literal(text)}" for text in texts[:_ROWS])
+    yield from _more(len(texts))
+
+
+def _more(total: int) -> Iterator[str]:
+    if total > _ROWS:
+        yield f"\nThe report has {total - _ROWS:,} more."
+
+
+def _table(header: Sequence[str], rows: Sequence[Iterable[str]]) -> Iterator[str]:
+    if rows:
+        for row in (header, ["---"] * len(header), *rows):
+            yield f"| {' | '.join(row)} |"
+
+
+def _literal(text: str) -> str:
+    """A code span, the one place where GitHub makes no markup, link or mention of text."""
+    line = " ".join(text.split())
+    line = line if len(line) <= _CHARACTERS else f"{line[:_CHARACTERS]}…"
+    longest = max(map(len, re.findall("`+", line)), default=0)
+    fence, gap = "`" * (longest + 1), " " if longest else ""
+    return f"{fence}{gap}{line}{gap}{fence}" if line else ""

@@ -1,0 +1,69 @@
+"""What outcomes add up to. Only a whole run that verified something, and failed nothing, passes."""
+
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from gradharness.names import CHECK_NAMES, CheckName
+from gradharness.results import Outcome, Result, Run
+
+# Gravest first. The marks tell outcomes apart where colour cannot.
+MARKS: dict[Outcome, str] = {
+    "failed": "✕",
+    "fixed": "!",
+    "inconclusive": "?",
+    "known": "▲",
+    "passed": "✓",
+    "skipped": "∅",
+}
+FAILING: tuple[Outcome, ...] = ("failed", "fixed")
+
+
+class Verdict(NamedTuple):
+    state: Literal["passed", "failed", "incomplete", "unverified"]
+    headline: str
+    counts: dict[Outcome, int]  # gravest first, without zeros
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{n:,} {outcome}" for outcome, n in self.counts.items())
+        return f"{self.headline} ({counts or 'no results'})"
+
+
+def verdict_of(run: Run) -> Verdict:
+    seen = Counter(result.outcome for result in run.results)
+    counts = {outcome: seen[outcome] for outcome in MARKS if seen[outcome]}
+    failing = sum(seen[outcome] for outcome in FAILING)
+    if failing or run.problems:
+        causes = [f"{failing:,} of {counted(len(run.results), 'item')}"] if failing else []
+        causes += [counted(len(run.problems), "problem")] if run.problems else []
+        unfinished = "" if run.complete else ", in an incomplete run"
+        return Verdict("failed", f"Failed: {' and '.join(causes)}{unfinished}", counts)
+    if not run.complete:
+        return Verdict("incomplete", "Incomplete: the run was cut short", counts)
+    if not seen["passed"]:
+        return Verdict("unverified", "Nothing was verified", counts)
+    return Verdict("passed", f"Passed: {counted(seen['passed'], 'item')} verified", counts)
+
+
+def gravity(result: Result) -> int:
+    """A sort key: the gravest result comes first."""
+    return list(MARKS).index(result.outcome)
+
+
+def failed_checks(result: Result) -> list[CheckName]:
+    """None for a bug that was caught, whose findings are the point."""
+    if result.outcome == "passed":
+        return []
+    found = {finding.check for finding in result.findings}
+    return [name for name in CHECK_NAMES if name in found or result.checks.get(name) == "failed"]
+
+
+def item_name(result: Result) -> str:
+    """The id without its file, so that a case is still itself after it has moved."""
+    if result.id:
+        return result.id.split("::", 1)[-1]
+    variant = {"example": "", "fuzz": "-fuzz", "bug": f"-bug-{result.bug}"}[result.kind]
+    return f"{result.case}[{result.backend}{variant}]"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
