@@ -1,11 +1,13 @@
 """From events to findings: what is over its allowance fails, one finding for each line."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 
 from gradharness.findings import finding
-from gradharness.names import GuardName
+from gradharness.names import GUARDS, GuardName
 from gradharness.results import Event, Finding, Remark
 from gradharness.sites import Site
 
@@ -14,6 +16,21 @@ _WHAT_HAPPENED: dict[GuardName, str] = {
     "host_read": "reads a value back from the device",
     "transfer": "copies an array between host and device",
 }
+
+
+def read_allowances(allow: object) -> dict[GuardName, float]:
+    """A user's `allow=`, checked, with infinity for "any"."""
+    if allow is None:
+        return {}
+    if not isinstance(allow, Mapping):
+        raise TypeError(f'allow maps guards to counts, as in {{"host_read": 1}}: {allow!r}')
+    for name, count in allow.items():
+        if name not in GUARDS:
+            raise ValueError(f"allow names {name!r}: expected one of {', '.join(GUARDS)}")
+        whole = isinstance(count, Integral) and not isinstance(count, bool) and int(count) >= 0
+        if not whole and count != "any":
+            raise ValueError(f'allow gives {name} {count!r}: expected a count or "any"')
+    return {name: math.inf if count == "any" else int(count) for name, count in allow.items()}
 
 
 def tally(events: Iterable[Event]) -> list[Event]:

@@ -1,8 +1,8 @@
 """Where hooks report to. A hook calls `record`; a `Recorder` that is listening keeps the event."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ContextDecorator, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from gradharness.names import GuardName, Phase
@@ -43,15 +43,22 @@ class _Scope(ContextDecorator):
 
 _QUIET, _ALLOW_SCALAR = _Scope("quiet"), _Scope("allow_scalar")
 
+# What else `allow_scalar` enters: a backend that caches traces must write the permit into them.
+permit_scopes: list[Callable[[], AbstractContextManager[object]]] = []
+
 
 def quiet() -> _Scope:
     """Record nothing inside: the harness's own work, or the rest of an operation just recorded."""
     return _QUIET
 
 
-def allow_scalar() -> _Scope:
+@contextmanager
+def allow_scalar() -> Iterator[None]:
     """Permit scalar indexing and reads from the device inside, on purpose."""
-    return _ALLOW_SCALAR
+    with _ALLOW_SCALAR, ExitStack() as stack:
+        for scope in permit_scopes.copy():
+            stack.enter_context(scope())
+        yield
 
 
 @contextmanager
