@@ -1,0 +1,9 @@
+"""JAX, on a GPU, on a simulated device or on the host."""
+
+from gradharness.backends.jax.backend import JaxBackend as create
+from gradharness.backends.jax.containers import Containers
+from gradharness.backends.jax.devices import has_gpu
+
+DIALECT = Containers()
+
+__all__ = ["DIALECT", "create", "has_gpu"]

@@ -1,0 +1,78 @@
+"""JAX's transformations on flat lists, in torch's convention for complex cotangents.
+
+The two conventions differ by a conjugate, so cotangents are conjugated wherever they pass between
+JAX and the harness.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, FlatRule, Pullback
+from gradharness.errors import Unsupported
+from gradharness.trees import Array
+
+
+def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+    outputs, pull = jax.vjp(lambda *arrays: list(f(arrays)), *primals)
+
+    def pullback(cotangents: Cotangents) -> Cotangents:
+        pairs = zip(outputs, cotangents, strict=True)
+        gradients = pull([zero_for(y) if g is None else _conjugate(g) for y, g in pairs])
+        return [_conjugate(g) for g in gradients]
+
+    return outputs, pullback
+
+
+def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+    try:
+        outputs, pushed = jax.jvp(lambda *arrays: list(f(arrays)), tuple(primals), tuple(tangents))
+    except TypeError as error:
+        if "forward-mode autodiff (jvp) to a custom_vjp" in str(error):
+            raise Unsupported("JAX has no forward mode through a custom_vjp") from error
+        raise
+    return outputs, [None if t.dtype == jax.dtypes.float0 else t for t in pushed]
+
+
+def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
+    # NumPy arrays stay out of JAX's hands, which would turn them into tracers.
+    traced = [not isinstance(array, np.ndarray) for array in inputs]
+
+    def among_inputs(arrays: Arrays) -> Arrays:
+        new = iter(arrays)
+        return [next(new) if given else old for given, old in zip(traced, constants, strict=True)]
+
+    def chosen(values: Sequence[Any]) -> list[Any]:
+        return [value for given, value in zip(traced, values, strict=True) if given]
+
+    def call(*arrays: Array) -> Arrays:
+        return list(forward(among_inputs(arrays)))
+
+    def rule(arrays: Arrays, cotangents: Arrays) -> tuple[Array | None, ...]:
+        ours = [
+            jnp.zeros(g.shape, int) if g.dtype == jax.dtypes.float0 else _conjugate(g)
+            for g in cotangents
+        ]
+        return tuple(_conjugate(g) for g in chosen(backward(ours, among_inputs(arrays))))
+
+    constants = [None if given else array for given, array in zip(traced, inputs, strict=True)]
+    function = jax.custom_vjp(call)
+    function.defvjp(lambda *arrays: (call(*arrays), arrays), rule)
+    outputs: Arrays = function(*chosen(inputs))
+    return outputs
+
+
+def zero_for(output: Array) -> Array:
+    """The cotangent of an unused output. It is made on the host, which compiles nothing."""
+    if not jnp.issubdtype(output.dtype, jnp.inexact):
+        return np.zeros(output.shape, jax.dtypes.float0)
+    if isinstance(output, jax.core.Tracer | np.ndarray):
+        return jnp.zeros_like(output)
+    return jax.device_put(np.zeros(output.shape, output.dtype), output.sharding)
+
+
+def _conjugate(cotangent: Array | None) -> Array | None:
+    return cotangent.conj() if cotangent is not None and np.iscomplexobj(cotangent) else cotangent

@@ -1,0 +1,125 @@
+"""JAX as a backend.
+
+The device "cpu" serves for bisecting old releases, so whatever needs a recent JAX or a private
+interface is imported only when another device asks for it.
+"""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradharness.backends.jax import autodiff, counting, settings
+from gradharness.backends.jax.containers import Containers
+from gradharness.backends.jax.devices import concrete, is_numpy, sides_of
+from gradharness.backends.protocol import (
+    Arrays,
+    Backend,
+    Cotangents,
+    FlatFunction,
+    FlatRule,
+    Pullback,
+)
+from gradharness.dtypes import HostArray
+from gradharness.leaves import Leaf
+from gradharness.names import Device, Place
+from gradharness.results import ArrayInfo
+from gradharness.sites import Site
+from gradharness.trees import Array
+
+_REFUSED_READS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class JaxBackend(Containers, Backend):
+    name = "jax"
+    xp = jnp
+    mutable = False
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._sides = sides_of(device)
+        self.accelerator = self._sides.accelerator
+
+    def is_array(self, value: object) -> bool:
+        return super().is_array(value) or is_numpy(value)
+
+    def declare_struct(self, cls: type, static: Collection[str]) -> None:
+        fields = [field.name for field in dataclasses.fields(cls) if field.name not in static]
+        with contextlib.suppress(ValueError):  # declared before
+            jax.tree_util.register_dataclass(cls, fields, list(static))
+
+    def describe(self, array: Array) -> ArrayInfo:
+        return self._sides.describe(array)
+
+    def put(self, leaf: Leaf) -> Array:
+        # Copied first, because a CPU client takes over aligned memory as it is.
+        values = np.array(leaf.value, dtype=jnp.dtype(leaf.dtype))
+        return jax.device_put(values, self._sides.at(leaf.place))
+
+    def fetch(self, array: Array) -> HostArray:
+        return np.array(array, dtype=np.float32 if array.dtype == jnp.bfloat16 else None)
+
+    def move(self, array: Array, place: Place) -> Array:
+        if self.device == "cpu":
+            return jnp.asarray(array)
+        from gradharness.backends.jax.moving import move
+
+        return move(self._sides, array, place)
+
+    def device_of(self, array: Array) -> Any:
+        value = concrete(array)
+        if value is None:
+            return None  # In a compiled program, whatever is made is beside everything else.
+        if self._sides.place_of(value) == "host":
+            return self._sides.host
+        return self.accelerator if self.device == "sim" else value.device
+
+    def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+        return autodiff.vjp(f, primals)
+
+    def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+        return autodiff.jvp(f, primals, tangents)
+
+    def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
+        return autodiff.custom_vjp(forward, backward, inputs)
+
+    def vmap(self, f: FlatFunction) -> FlatFunction:
+        return lambda arrays: jax.vmap(lambda rows: list(f(rows)))(list(arrays))
+
+    def compile(self, f: FlatFunction) -> FlatFunction:
+        compiled = jax.jit(lambda arrays: list(f(arrays)))
+        return lambda arrays: compiled(list(arrays))
+
+    def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
+        return counting.count_operations(f, primals)
+
+    def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
+        """JAX has no random state to seed."""
+        return settings.evaluating(self._sides, wide=wide)
+
+    def hooks(self) -> AbstractContextManager[None]:
+        from gradharness.backends.jax.hooks import hooks
+
+        return hooks(self._sides)
+
+    def synchronize(self, arrays: Cotangents = ()) -> None:
+        jax.block_until_ready([concrete(array) for array in arrays])
+        jax.effects_barrier()
+
+    def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
+        if isinstance(error, _REFUSED_READS):
+            return "host_read"
+        if isinstance(error, ValueError) and "incompatible devices" in str(error):
+            return "device"
+        return None

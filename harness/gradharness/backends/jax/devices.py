@@ -1,0 +1,109 @@
+"""The host, the accelerator, and which of the two an array is on."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradharness.names import Device, Place
+from gradharness.results import ArrayInfo
+from gradharness.trees import Array
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_MEMORY_CHOICES = (_PREALLOCATE, "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+@dataclass(frozen=True)
+class Sides:
+    """Both ends of a transfer. On the device "cpu" they are one and the same."""
+
+    device: Device
+    accelerator: Any
+    host: Any
+
+    def at(self, place: Place) -> Any:
+        return self.host if place == "host" else self.accelerator
+
+    def place_of(self, array: Array) -> Place | None:
+        """None for a value that is only being traced."""
+        name = self.describe(array).device
+        return None if name is None else "host" if name == "cpu" else "device"
+
+    def describe(self, array: Array) -> ArrayInfo:
+        shape, dtype, value = tuple(array.shape), str(array.dtype), concrete(array)
+        if not isinstance(value, jax.Array):
+            return ArrayInfo(shape, dtype, None if value is None else "cpu")
+        return ArrayInfo(shape, dtype, self._name(value), value.committed)
+
+    def name_of(self, sharding: Any) -> str:
+        device = min(sharding.device_set, key=lambda device: device.id)
+        if self.device == "sim" and device == self.accelerator:
+            return "sim"
+        on_host = device.platform == "cpu" or "host" in (sharding.memory_kind or "")
+        return "cpu" if on_host else f"cuda:{device.id}"
+
+    def _name(self, value: Array) -> str:
+        # An array that was made with no device in mind, before the simulated one became the
+        # default, would have been made on the GPU.
+        adopted = self.device == "sim" and jax.config.jax_default_device == self.accelerator
+        return "sim" if adopted and not value.committed else self.name_of(value.sharding)
+
+
+def concrete(array: Array) -> Array | None:
+    """The value under the tracers of eager transformations; None while it is being compiled."""
+    while isinstance(array, jax.core.Tracer):
+        # Looked up on the class, as a tracer forwards unknown names to its abstract value.
+        if hasattr(type(array), "primal"):
+            array = array.primal
+        else:
+            array = array.val if hasattr(type(array), "batch_dim") else None
+    return array
+
+
+def is_numpy(value: object) -> bool:
+    """Whether this is a NumPy array of numbers, which JAX accepts as an array on the host."""
+    return isinstance(value, np.ndarray) and (
+        jax.dtypes.issubdtype(value.dtype, np.number) or value.dtype == bool
+    )
+
+
+def sides_of(device: Device) -> Sides:
+    host = next(iter(_devices("cpu")), None) or _private_cpu()
+    if device == "cuda":
+        return Sides(device, _devices("cuda")[0], host)
+    return Sides(device, _private_cpu() if device == "sim" else host, host)
+
+
+def has_gpu() -> bool:
+    return bool(_devices("cuda"))
+
+
+def _devices(platform: str) -> list[Any]:
+    _start_jax()
+    try:
+        return list(jax.local_devices(backend=platform))
+    except RuntimeError:
+        return []
+
+
+@functools.cache
+def _start_jax() -> None:
+    """Left alone, JAX would take most of the GPU's memory from the other frameworks."""
+    if any(name in os.environ for name in _MEMORY_CHOICES):
+        return
+    os.environ[_PREALLOCATE] = "false"
+    try:
+        jax.devices()
+    finally:
+        del os.environ[_PREALLOCATE]
+
+
+def _private_cpu() -> Any:
+    """A device of a CPU client of our own, which can be had however late JAX's were fixed."""
+    from jax._src.lib import xla_client
+
+    # The second one, so that JAX's messages do not give it the host's number.
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=2).devices()[1]

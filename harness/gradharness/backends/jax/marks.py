@@ -1,0 +1,72 @@
+"""Writing what a guard saw during tracing into the program, to be told each time that it runs.
+
+JAX caches traces, so a hook that reported while tracing would be silent from the second call on.
+A mark is an identity that compiles to nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jax._src import source_info_util
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradharness.backends.jax.callers import is_backward
+from gradharness.guards.recorder import record, report_rule
+from gradharness.names import GuardName, Phase
+from gradharness.results import Finding, Remark
+from gradharness.sites import Site
+from gradharness.trees import Array
+
+PERMIT = "gradharness.allow_scalar"  # the name scope of what is traced inside `allow_scalar`
+
+mark_p = Primitive("gradharness_mark")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """An event, less what is known only when it happens."""
+
+    check: GuardName
+    operation: str
+    site: Site | None = None
+    note: bool = False
+    backward: bool = False
+    count: int = 1
+
+    def tell(self) -> None:
+        context = source_info_util.current_name_stack()
+        if self.check != "transfer" and any(entry.name == PERMIT for entry in context.stack):
+            return
+        phase: Phase | None = "backward" if self.backward or is_backward(context) else None
+        for _ in range(self.count):
+            record(self.check, self.operation, note=self.note, site=self.site, phase=phase)
+
+
+@dataclass(frozen=True, eq=False)
+class RuleReport:
+    report: Finding | Remark
+
+    def tell(self) -> None:
+        report_rule(self.report)
+
+
+def mark(array: Array, news: Sighting | RuleReport) -> Array:
+    return mark_p.bind(array, news=news)
+
+
+def _batched(arrays: list[Array], axes: list[Any], *, news: Any) -> tuple[Array, Any]:
+    # Under vmap, one element of each row is a whole column.
+    return arrays[0] if isinstance(news, Sighting) else mark(arrays[0], news), axes[0]
+
+
+def _differentiated(primals: list[Array], tangents: list[Array], *, news: Any) -> Any:
+    return mark(primals[0], news), tangents[0]
+
+
+mark_p.def_impl(lambda array, **_: array)  # `hooks` replaces this with one that tells
+mark_p.def_abstract_eval(lambda aval, **_: aval)
+ad.primitive_jvps[mark_p] = _differentiated
+ad.primitive_transposes[mark_p] = lambda g, _array, **_: [g]
+batching.primitive_batchers[mark_p] = _batched
+mlir.register_lowering(mark_p, lambda _context, array, **_: [array])

@@ -1,0 +1,32 @@
+"""`move`: a copy across that the guards know for ours, as they do its gradient."""
+
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradharness.backends.jax.devices import Sides
+from gradharness.guards.recorder import quiet
+from gradharness.names import Place
+from gradharness.trees import Array
+
+move_p = Primitive("gradharness_move")
+
+
+def move(sides: Sides, array: Array, place: Place) -> Array:
+    origin = sides.place_of(array) or ("device" if place == "host" else "host")
+    return move_p.bind(array, to=sides.at(place), back=sides.at(origin))
+
+
+def _copy(array: Array, *, to: Any, back: Any) -> Array:
+    with quiet():
+        return jax.device_put(array, to)
+
+
+move_p.def_impl(_copy)
+move_p.def_abstract_eval(lambda aval, **_: aval)
+ad.deflinear2(move_p, lambda g, _, *, to, back: [move_p.bind(g, to=back, back=to)])
+batching.defvectorized(move_p)
+# A compiled program lives on one device, so inside one there is nowhere to move to.
+mlir.register_lowering(move_p, lambda _context, array, **_: [array])

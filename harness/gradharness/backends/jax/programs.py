@@ -1,0 +1,43 @@
+"""What the guards have to say about a traced program, each time that it runs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from gradharness.backends.jax.jaxprs import Step, walk
+from gradharness.backends.jax.marks import PERMIT, RuleReport, Sighting, mark_p
+
+CALLBACKS = {
+    "pure_callback": "jax.pure_callback",
+    "io_callback": "io_callback",
+    "debug_callback": "jax.debug.callback",
+    "debug_print": "jax.debug.print",
+}
+# On a GPU, XLA copies a predicate or a solver's status back for these. No Python value comes of it.
+_STEERED_FROM_HOST = {
+    "while": "lax.while_loop",
+    "cond": "lax.cond",
+    "eig": "linalg.eig",
+    "eigh": "linalg.eigh",
+    "svd": "linalg.svd",
+}
+
+
+def news_in(jaxpr: Any) -> Iterator[Sighting | RuleReport]:
+    for step in walk(jaxpr):
+        news = _news_of(step)
+        if isinstance(news, RuleReport):
+            yield news
+        elif news is not None and not step.within(PERMIT):
+            yield replace(news, backward=step.backward, count=step.turns)
+
+
+def _news_of(step: Step) -> Sighting | RuleReport | None:
+    if step.name == mark_p.name:
+        news: Sighting | RuleReport = step.equation.params["news"]
+        return news
+    if step.name in CALLBACKS and step.equation.invars:
+        return Sighting("host_read", CALLBACKS[step.name], step.site)
+    if step.name in _STEERED_FROM_HOST and step.equation.params.get("branches_platforms") is None:
+        return Sighting("host_read", _STEERED_FROM_HOST[step.name], step.site, note=True)
+    return None

@@ -1,0 +1,33 @@
+"""The settings under which JAX is evaluated, and putting the user's back."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import jax
+import jax.experimental
+
+from gradharness.backends.jax.devices import Sides
+
+
+@contextmanager
+def evaluating(sides: Sides, *, wide: bool) -> Iterator[None]:
+    with _settings_restored(), ExitStack() as stack:
+        stack.enter_context(jax.default_device(sides.accelerator))
+        if wide:
+            enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+            stack.enter_context(enable_x64(True))
+        if sides.device == "cuda" and jax.config.jax_default_matmul_precision is None:
+            # By default a GPU multiplies float32 matrices in TF32, with 10 bits of significand.
+            stack.enter_context(jax.default_matmul_precision("highest"))
+        yield
+
+
+@contextmanager
+def _settings_restored() -> Iterator[None]:
+    before = dict(jax.config.values)
+    try:
+        yield
+    finally:
+        for name, value in jax.config.values.items():
+            if name in before and value is not before[name] and value != before[name]:
+                jax.config.update(name, before[name])
