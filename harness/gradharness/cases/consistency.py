@@ -1,0 +1,176 @@
+"""What the keys of a case must agree on."""
+
+import math
+import sys
+from collections.abc import Mapping
+
+from gradharness.cases import limits, literals
+from gradharness.cases.errors import Fault, Key, unknown
+from gradharness.cases.inputs import ArraySpec, sizes_in, walk
+from gradharness.cases.schema import Case, code_for
+from gradharness.cases.sizes import dims_in
+from gradharness.names import OPT_IN
+
+_LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": 3.38e38,
+    "float32": 3.4e38,
+    "complex64": 3.4e38,
+    "int32": 2**31,
+    "int64": 2**63,
+}
+
+
+def verify(case: Case) -> None:
+    """Raises the first `Fault` that it finds."""
+    for part in (_backends, _inputs, _expectation, _bugs, _rules, _fuzz):
+        part(case)
+
+
+def fits(case: Case, dims: Mapping[str, int]) -> bool:
+    """Whether the inputs can be drawn at these sizes."""
+    try:
+        _verify_at(case, dims)
+    except Fault:
+        return False
+    return True
+
+
+def _backends(case: Case) -> None:
+    if not case.backends:
+        raise Fault("expected at least one backend", "backends" if case.code else "code")
+    for backend in case.backends:
+        if not code_for(case.code, backend):
+            raise Fault(f"there is no code for {backend}, and no default", "backends")
+
+
+def _inputs(case: Case) -> None:
+    paths = set()
+    for path, key, spec in walk(case.inputs):
+        if path in paths:
+            raise Fault(f"another input has the path {path} too", *key)
+        paths.add(path)
+        for name, size in sizes_in(spec):
+            for dim in sorted(dims_in(size) - case.dims.keys()):
+                raise Fault(unknown("dim", dim, case.dims), *key, name)
+        if isinstance(spec, ArraySpec):
+            _array(spec, key)
+    _verify_at(case, case.sizes)
+    if not case.modules and not any(spec.differentiated for spec in case.arrays.values()):
+        complaint = "nothing to differentiate: expected a real or complex array, or a module"
+        raise Fault(complaint, "inputs")
+
+
+def _array(spec: ArraySpec, key: Key) -> None:
+    if spec.dtype == "bool" and (spec.range or spec.domain == "spd"):
+        raise Fault("does not apply to booleans", *key, "range" if spec.range else "domain")
+    if spec.domain == "spd" and not spec.inexact:
+        raise Fault("spd needs a real or complex dtype", *key, "domain")
+    if spec.value is None:
+        return
+    found = literals.shape_of(spec.value)
+    if spec.shape is not None and len(found) != len(spec.shape):
+        complaint = f"expected {len(spec.shape)} axes, as `shape` has, got the shape {list(found)}"
+        raise Fault(complaint, *key, "value")
+    for number in literals.elements(spec.value):
+        if not _holds(spec, number):
+            raise Fault(f"{spec.dtype} cannot hold {number}", *key, "value")
+
+
+def _holds(spec: ArraySpec, number: complex) -> bool:
+    if spec.dtype == "bool":
+        return number in (0, 1)
+    if isinstance(number, complex) and "complex" not in spec.dtype:
+        return False
+    largest = _LARGEST.get(spec.dtype, sys.float_info.max)
+    if not spec.inexact:
+        return -largest <= number.real < largest and number.real % 1 == 0
+    # A little above the largest number still rounds to it.
+    return not any(largest * 1.001 < abs(part) < math.inf for part in (number.real, number.imag))
+
+
+def _verify_at(case: Case, dims: Mapping[str, int]) -> None:
+    total = 0
+    for _, key, spec in walk(case.inputs):
+        if not isinstance(spec, ArraySpec):
+            continue
+        shape = spec.drawn_shape(dims)
+        if any(size < 0 for size in shape):
+            raise Fault(f"expected sizes of 0 or more, got {list(shape)}", *key, "shape")
+        total += math.prod(max(size, 1) for size in shape)
+        if total > limits.ELEMENTS:
+            raise Fault(f"the inputs may hold at most {limits.ELEMENTS:,} elements", *key, "shape")
+        if spec.domain:
+            _matrices(spec, shape, (*key, "domain"))
+            _matrices(spec, spec.example_shape(dims), (*key, "domain"))
+        if (bounds := spec.bounds(dims)) and 0 not in shape:
+            _range(spec, *bounds, (*key, "range"))
+
+
+def _matrices(spec: ArraySpec, shape: literals.Shape, key: Key) -> None:
+    square = spec.domain in {"symmetric", "spd"}
+    if len(shape) < 2 or (square and shape[-1] != shape[-2]):
+        wanted = "square matrices" if square else "matrices"
+        raise Fault(f"{spec.domain} needs {wanted}, but the shape is {list(shape)}", *key)
+
+
+def _range(spec: ArraySpec, low: float, high: float, key: Key) -> None:
+    if low >= high or (not spec.inexact and math.ceil(low) >= high):
+        raise Fault(f"no {spec.dtype} lies in [{low}, {high}), where high is exclusive", *key)
+    if max(-low, high) > _LARGEST.get(spec.dtype, sys.float_info.max / 2):
+        raise Fault(f"{spec.dtype} cannot hold [{low}, {high})", *key)
+    if spec.domain == "spd" and high <= 0:
+        raise Fault("spd needs room for a positive diagonal", *key)
+
+
+def _expectation(case: Case) -> None:
+    if case.expect is None or case.modules:  # A module's leaves are known only once it is built.
+        return
+    arrays = case.arrays.items()
+    shapes = {path: spec.example_shape(case.sizes) for path, spec in arrays if spec.differentiated}
+    literals.by_path(case.expect.grad, "", shapes, ("expect", "grad"))
+
+
+def _bugs(case: Case) -> None:
+    for name, bug in case.bugs.items():
+        for backend in bug.backends or ():
+            if not code_for(bug.code, backend):
+                raise Fault(f"the bug has no code for {backend}", "bugs", name, "backends")
+        if not (backends := case.bug_backends(name)):
+            complaint = f"applies to none of the case's backends ({', '.join(case.backends)})"
+            raise Fault(complaint, "bugs", name)
+        if not any(
+            check not in rules.skip and (check not in OPT_IN or check in (rules.checks or ()))
+            for rules in map(case.rules_on, backends)
+            for check in bug.caught_by
+        ):
+            complaint = "the case does not run this check: see its `checks` and `skip`"
+            raise Fault(complaint, "bugs", name, "caught_by")
+
+
+def _rules(case: Case) -> None:
+    overrides = ((("overrides", backend), rules) for backend, rules in case.overrides.items())
+    for key, rules in [((), case), *overrides]:
+        if "error" in rules.skip:
+            raise Fault("cannot be skipped: use `known`", *key, "skip", "error")
+    for i, known in enumerate(case.known):
+        if not known.check:
+            raise Fault("expected at least one check", "known", i, "check")
+    for name in case.requires:
+        if not all(part.isidentifier() for part in name.split(".")):
+            complaint = f"expected cuda or a name that can be imported, got {name!r}"
+            raise Fault(complaint, "requires")
+
+
+def _fuzz(case: Case) -> None:
+    for name in case.fuzz.dims:
+        if name not in case.dims:
+            raise Fault(unknown("dim", name, case.dims), "fuzz", "dims", name)
+        if not case.fuzzed_sizes(name):
+            raise Fault("leaves no size to draw", "fuzz", "dims", name)
+    for key in ("layouts", "values", "dtypes", "containers"):
+        if getattr(case.fuzz, key) == []:
+            raise Fault("expected at least one", "fuzz", key)
+    for dtype in case.fuzz.dtypes or ():
+        if "float" not in dtype and "complex" not in dtype:
+            raise Fault(f"expected real or complex dtypes, got {dtype}", "fuzz", "dtypes")

@@ -1,0 +1,103 @@
+"""From the bytes of a file to plain data for each of its cases, in a form that JSON can hold."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from gradharness.cases import matrix, snippets
+from gradharness.cases.errors import Fault, Key, dotted, shown
+from gradharness.cases.nodes import Node, Text, parse
+
+# YAML forbids these markers anywhere else, so a document can be cut out without being understood.
+_MARKER = re.compile(r"^(?:(?:%.*\n(?:\s*#.*\n|\s*\n)*)*---|\.\.\.)(?=\s|\Z)", re.MULTILINE)
+_PROSE = {"name", "title", "description", "source", "tags"}  # where 1.10 is not the number 1.1
+
+
+def read(content: bytes, default_name: str) -> list[dict[str, Any]]:
+    """For each document, its `line` and `text` and its `cases`; a broken one has a `fault`."""
+    try:
+        text = _decode(content)
+    except Fault as fault:
+        return [{"line": 1, "text": "", "cases": [_broken(fault)]}]
+    return [
+        {"line": line, "text": document, "cases": list(_cases(document, line, default_name))}
+        for line, document in _split(text)
+    ]
+
+
+def _decode(content: bytes) -> str:
+    encoding = json.detect_encoding(content)  # YAML's rules for this are JSON's.
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = 1 + error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        raise Fault(f"not {error.encoding.upper()} text: save it as UTF-8", line=line) from None
+    # Files that were joined keep a byte-order mark each.
+    return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text))
+
+
+def _split(text: str) -> Iterator[tuple[int, str]]:
+    line, start = 1, 0
+    for marker in [*_MARKER.finditer(text), None]:
+        end = marker.start() if marker else len(text)
+        if document := text[start:end].lstrip(" ") if start else text[:end]:
+            body = re.sub(r"\A(?:[ \t]*\n)+", "", document)
+            yield line + document.count("\n") - body.count("\n"), body
+        if marker:
+            line, start = line + text.count("\n", start, marker.end()), marker.end()
+
+
+def _cases(document: str, line: int, default_name: str) -> Iterator[dict[str, Any]]:
+    try:
+        root = parse(document, line)
+        if root is None:
+            return
+        if not isinstance(root.content, dict):
+            found = shown(root.plain())
+            complaint = f"expected a case, with title, inputs and code, got {found}"
+            raise Fault(f"{complaint}; put --- between cases", line=root.line)
+        expanded = list(matrix.expand(root, default_name))
+    except Fault as fault:
+        yield _broken(fault)
+        return
+    for case, variables in expanded:
+        lines = {"": case.line}
+        try:
+            data = _plain(case, (), lines)
+        except Fault as fault:
+            yield _broken(fault)
+        else:
+            yield {"data": data, "lines": lines, "variables": variables}
+
+
+def _broken(fault: Fault) -> dict[str, Any]:
+    return {"fault": str(fault), "line": fault.line}
+
+
+def _plain(node: Node, key: Key, lines: dict[str, int]) -> Any:
+    """The node as plain data, with code made a snippet. Notes in `lines` where each key is."""
+    content = node.content
+    if isinstance(content, Text):
+        if snippets.holds_code(key) and isinstance(content.value, str):
+            return _snippet(content, key)
+        return content.text if key[0] in _PROSE and not node.is_null else content.value
+    plain = {}
+    for name, child in content.items() if isinstance(content, dict) else enumerate(content):
+        if child.line != node.line:
+            lines[dotted((*key, name))] = child.line
+        plain[name] = _plain(child, (*key, name), lines)
+    return plain if isinstance(content, dict) else list(plain.values())
+
+
+def _snippet(code: Text, key: Key) -> dict[str, Any]:
+    snippet = snippets.locate(code.text, code.style, code.source, code.first_line)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are for when the case runs.
+            snippets.compiled(snippet, "<case>")
+    except Fault as fault:
+        folded = code.style != "|" and "\n" in code.source.strip()
+        hint = "; YAML joins these lines, so start the code with |" if folded else ""
+        raise Fault(fault.complaint + hint, *key, line=fault.line) from None
+    return snippet._asdict()

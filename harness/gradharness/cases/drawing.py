@@ -1,0 +1,122 @@
+"""The numbers in an array input. They depend on the seed and the path, never on the backend."""
+
+import math
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from gradharness.cases.errors import Fault
+from gradharness.cases.inputs import ArraySpec
+from gradharness.dtypes import HostArray, epsilon, is_complex, round_to, widest
+from gradharness.leaves import Leaf
+
+
+def leaf_of(path: str, spec: ArraySpec, dims: Mapping[str, int], seed: int) -> Leaf:
+    bounds = spec.bounds(dims)
+    if spec.value is None:
+        value = conformed(drawn(spec, dims, generator(seed, path)), spec, dims)
+    else:
+        value = round_to(spec.value, spec.dtype)
+        if not _in_domain(value, spec):
+            raise Fault(f"is not {spec.domain}, as its `domain` says", "value")
+        free = value[np.broadcast_to(_triangle(value, spec), value.shape)]
+        if bounds and not ((bounds[0] <= free.real) & (free.real <= bounds[1])).all():
+            bounds = None  # The range is then only for fuzzing.
+    return Leaf(
+        path, value, spec.dtype, spec.device, spec.layout, spec.differentiated, spec.domain, bounds
+    )
+
+
+def generator(seed: int, path: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(path.encode(errors="replace"))])
+
+
+def drawn(spec: ArraySpec, dims: Mapping[str, int], rng: np.random.Generator) -> HostArray:
+    """Independent elements: uniform in the range if there is one, else standard normal."""
+    shape, bounds = spec.drawn_shape(dims), spec.bounds(dims)
+    if 0 in shape:
+        return np.zeros(shape, widest(spec.dtype))
+    if bounds and not spec.inexact:
+        return np.asarray(rng.integers(math.ceil(bounds[0]), math.ceil(bounds[1]), shape))
+    size = (1 + is_complex(spec.dtype), *shape)
+    parts = rng.uniform(*bounds, size) if bounds else rng.standard_normal(size)
+    if not spec.inexact:
+        return np.asarray(parts[0] > 0 if spec.dtype == "bool" else np.rint(parts[0]))
+    return np.asarray(parts[0] + 1j * parts[1] if is_complex(spec.dtype) else parts[0])
+
+
+def conformed(values: HostArray, spec: ArraySpec, dims: Mapping[str, int]) -> HostArray:
+    """Values near these that keep to the input's dtype, range, domain and layout."""
+    if not values.size:
+        return round_to(values, spec.dtype)
+    bounds = spec.bounds(dims)
+    if spec.layout == "broadcast":
+        free_axes = values.shape[:-2] if spec.domain else values.shape
+        if (axis := next((a for a, n in enumerate(free_axes) if n > 1), None)) is not None:
+            values = np.broadcast_to(values.take([0], axis), values.shape)
+    if spec.domain == "spd":
+        values = _positive_definite(values, bounds)
+    values = round_to(values, spec.dtype)
+    if bounds:
+        low, high = _representable(spec, *bounds)
+        for part in (values.real, values.imag) if is_complex(spec.dtype) else (values,):
+            np.clip(part, low, high, out=part)
+    if spec.domain in {"symmetric", "spd"}:
+        values = _hermitian(values)
+    return round_to(np.where(_triangle(values, spec), values, 0), spec.dtype)
+
+
+def _representable(spec: ArraySpec, low: float, high: float) -> tuple[float, float]:
+    """The ends of [low, high), moved inwards until rounding to the dtype keeps them inside."""
+    if not spec.inexact:
+        return math.ceil(low), math.ceil(high) - 1
+
+    def inwards(end: float, direction: int) -> float:
+        step = max(abs(end) * epsilon(spec.dtype) / 4, 1e-300)
+        for doubling in range(1000):
+            near = float(round_to(end + direction * step * (2**doubling - 1), spec.dtype).real)
+            if (near >= low) if direction > 0 else (near < high):
+                break
+        return near
+
+    first, last = inwards(low, 1), inwards(high, -1)
+    if first > last:
+        raise Fault(f"no {spec.dtype} lies in [{low}, {high})", "range")
+    return first, last
+
+
+def _positive_definite(values: HostArray, bounds: tuple[float, float] | None) -> HostArray:
+    """Well conditioned too, so that rounding and perturbation leave it positive definite."""
+    n = values.shape[-1]
+    if bounds is None:
+        return np.asarray(values @ values.mT.conj() / n + np.eye(n))
+    low, high = bounds
+    unit = (values.real - low) / (high - low)
+    floor = max(low, 0)
+    return np.asarray(floor + (high - floor) * (unit @ unit.mT / n + np.eye(n)) / 2)
+
+
+def _hermitian(values: HostArray) -> HostArray:
+    rows, columns = np.indices(values.shape[-2:])
+    mirrored = np.where(rows > columns, values, values.mT.conj())
+    return np.where(rows == columns, values.real, mirrored)
+
+
+def _triangle(values: HostArray, spec: ArraySpec) -> HostArray:
+    """Where the domain lets an element be other than zero."""
+    if spec.domain not in {"lower", "upper"}:
+        return np.array(True)
+    rows, columns = np.indices(values.shape[-2:])
+    return np.asarray(rows >= columns if spec.domain == "lower" else rows <= columns)
+
+
+def _in_domain(values: HostArray, spec: ArraySpec) -> bool:
+    if spec.domain not in {"symmetric", "spd"}:
+        return not np.where(_triangle(values, spec), 0, values).any()
+    if not np.array_equal(values, _hermitian(values), equal_nan=spec.inexact):
+        return False
+    wide = values.astype(widest(spec.dtype))
+    return spec.domain != "spd" or bool(
+        np.isfinite(wide).all() and (np.linalg.eigvalsh(wide) > 0).all()
+    )

@@ -1,0 +1,9 @@
+"""How much a case file may ask for. Each limit is far above real use, and is refused at once."""
+
+FILE_BYTES = 4 * 2**20
+NESTING = 40
+NODES = 1_000_000  # values in one document, with its aliases and its matrix expanded
+MATRIX_CASES = 5_000
+ELEMENTS = 2**26  # in all the arrays of a case together
+AXES = 16
+SIZE_CHARACTERS = 200

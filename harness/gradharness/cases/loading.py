@@ -1,0 +1,79 @@
+"""Reading a case file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gradharness.cases import limits
+from gradharness.cases.cache import cached
+from gradharness.cases.consistency import verify
+from gradharness.cases.errors import CaseError, Fault
+from gradharness.cases.fields import as_fault
+from gradharness.cases.origin import Origin
+from gradharness.cases.schema import Case
+
+
+def load_file(path: Path, cache: Path | None = None) -> list[Case | CaseError]:
+    """Each case in the file, or what is wrong with it. `cache` is a folder for parsed files."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        return [CaseError(path, 1, f"cannot be read: {error.strerror}")]
+    return load_bytes(content, path, cache)
+
+
+def load_bytes(content: bytes, path: Path, cache: Path | None = None) -> list[Case | CaseError]:
+    """As `load_file`, for what a file at `path` would hold. It need not exist."""
+    if len(content) > limits.FILE_BYTES:
+        return [CaseError(path, 1, f"a case file may have at most {limits.FILE_BYTES >> 20} MiB")]
+
+    def parse() -> Any:
+        from gradharness.cases import documents  # The YAML parser is slow to import.
+
+        return documents.read(content, path.stem)
+
+    absolute = path.absolute()
+    parsed = parse() if cache is None else cached(cache, absolute, content, parse)
+    entries = [
+        _validated(case, document, str(path), absolute)
+        for document in parsed
+        for case in document["cases"]
+    ]
+    return list(_distinct(entries)) or [CaseError(path, 1, "holds no case")]
+
+
+def _validated(
+    entry: dict[str, Any], document: dict[str, Any], file: str, absolute: Path
+) -> Case | CaseError:
+    if "fault" in entry:
+        return CaseError(file, entry["line"] or document["line"], entry["fault"])
+    origin = Origin(file, document["line"], document["text"], entry["lines"], absolute)
+    try:
+        case = Case.model_validate(entry["data"])
+        case = case.model_copy(update={"origin": origin, "variables": entry["variables"]})
+        verify(case)
+    except ValidationError as invalid:
+        errors = (origin.error(as_fault(error)) for error in invalid.errors())
+        return min(errors, key=lambda error: error.line)
+    except Fault as fault:
+        return origin.error(fault)
+    return case
+
+
+def _distinct(entries: list[Case | CaseError]) -> Iterator[Case | CaseError]:
+    """Refuse a name's second use, and say once what is wrong with every case of a matrix."""
+    names: dict[str, int] = {}
+    said: set[str] = set()
+    for entry in entries:
+        if isinstance(entry, Case) and entry.name in names:
+            complaint = f"{entry.name!r} is taken by the case on line {names[entry.name]}"
+            entry = entry.origin.error(Fault(f"{complaint}; give each case its own", "name"))
+        if isinstance(entry, Case):
+            names[entry.name] = entry.origin.line
+            yield entry
+        elif str(entry) not in said:
+            said.add(str(entry))
+            yield entry

@@ -1,0 +1,73 @@
+"""Running a case's code as a module that Python's own tools can find and read."""
+
+import copy
+import itertools
+import linecache
+import sys
+import weakref
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from gradharness.backends.protocol import Backend
+from gradharness.cases.schema import Case
+from gradharness.cases.snippets import Snippet, compiled
+
+_numbers = itertools.count()
+_added: list[str] = []  # to sys.path, for the case that ran last
+_ever_added: set[str] = set()
+
+
+def execute(case: Case, snippets: Sequence[Snippet], backend: Backend, owner: object) -> ModuleType:
+    """Run the snippets in one fresh module, which can be imported for as long as `owner` lives."""
+    path = case.origin.path
+    _import_from([str(path.parent), str(Path.cwd())])
+    module = ModuleType(f"gradharness_case_{next(_numbers)}")
+    vars(module).update(copy.deepcopy(case.variables), xp=backend.xp, __file__=str(path))
+    sys.modules[module.__name__] = module
+    weakref.finalize(owner, sys.modules.pop, module.__name__, None)
+    for snippet in snippets:
+        exec(compiled(snippet, str(path)), vars(module))
+    return module
+
+
+def publish_source(case: Case, snippets: Sequence[Snippet]) -> None:
+    """Let `inspect` and tracebacks read the file as Python: this code on its lines, and no YAML."""
+    rows: dict[int, str] = {}
+    for snippet in {tuple(snippet.lines): snippet for snippet in snippets}.values():
+        for line, row in zip(snippet.lines, snippet.text.split("\n"), strict=True):
+            rows[line] = f"{rows[line]} {row.strip()}".rstrip() if rows.get(line) else row
+    lines = [rows.get(line, "") + "\n" for line in range(1, max(rows) + 1)]
+    file = str(case.origin.path)
+    linecache.cache[file] = (0, None, lines, file)  # With no time, it is never taken as stale.
+
+
+def _import_from(folders: list[str]) -> None:
+    """These stay on the path until the next case, since `f` may import when it is called."""
+    if _added == folders == sys.path[: len(folders)]:
+        return
+    for folder in _added:
+        if folder in sys.path:
+            sys.path.remove(folder)
+    sys.path[:0] = _added[:] = folders
+    # Two folders may each have their own `mylib`, and a case must never test the other's.
+    shadowed = {name for name, module in list(sys.modules.items()) if _is_shadowed(name, module)}
+    for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
+        del sys.modules[name]
+    _ever_added.update(folders)
+
+
+def _is_shadowed(name: str, module: object) -> bool:
+    spec = None if "." in name else getattr(module, "__spec__", None)
+    if spec is None:
+        return False
+    if spec.origin is None:  # A namespace package follows the path, but its modules do not.
+        inner = (m for n, m in list(sys.modules.items()) if n.startswith(f"{name}."))
+        homes = {str(Path(m.__file__).parents[1]) for m in inner if getattr(m, "__file__", None)}
+        return bool(homes & _ever_added - set(_added))
+    home = Path(spec.origin).parent
+    if str(home.parent if spec.submodule_search_locations else home) not in _ever_added:
+        return False
+    now = PathFinder.find_spec(name)
+    return now is not None and now.origin not in {None, spec.origin}
