@@ -39,9 +39,11 @@ def verdict_of(run: Run) -> Verdict:
         return Verdict("failed", f"Failed: {' and '.join(causes)}{unfinished}", counts)
     if not run.complete:
         return Verdict("incomplete", "Incomplete: the run was cut short", counts)
-    if not seen["passed"]:
+    if not seen["passed"] and not seen["known"]:
         return Verdict("unverified", "Nothing was verified", counts)
-    return Verdict("passed", f"Passed: {counted(seen['passed'], 'item')} verified", counts)
+    verified = [f"{counted(seen['passed'], 'item')} verified"] if seen["passed"] else []
+    verified += [counted(seen["known"], "known failure")] if seen["known"] else []
+    return Verdict("passed", f"Passed: {', '.join(verified)}", counts)
 
 
 def gravity(result: Result) -> int:

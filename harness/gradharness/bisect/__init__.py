@@ -1,0 +1,1 @@
+"""Finding the release or the commit at which a case flips."""

@@ -1,0 +1,96 @@
+"""Running one case on one backend in another process, and judging what it wrote."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradharness.bisect.search import Judgement
+from gradharness.names import BackendName, CheckName
+from gradharness.report.journal import JOURNAL
+from gradharness.report.storage import RESULTS, load_run
+from gradharness.report.verdict import failed_checks
+from gradharness.results import Finding, Result
+from gradharness.settings import Settings
+
+_NOT_IMPORTED = re.compile(r"\b(Import|ModuleNotFound|Syntax|Indentation|Tab)Error:")
+_DETAIL = 200  # characters
+
+
+@dataclass(frozen=True)
+class Probe:
+    file: Path
+    case: str
+    backend: BackendName
+    settings: Settings
+    check: CheckName | None = None  # the only one that counts
+
+    def run(
+        self, python: str, folder: Path, orders: Mapping[str, object], import_path: str = ""
+    ) -> Judgement:
+        """`orders` are the keyword arguments of `child.prepare`."""
+        with tempfile.TemporaryDirectory(prefix="gradharness-probe-") as report:
+            command = [
+                *(python, "-P", "-m", "gradharness.bisect.child", json.dumps(orders)),
+                *(str(self.file), f"--grad-case={self.case}", f"--grad-backend={self.backend}"),
+                *(*self.settings.as_options(), f"--grad-report={report}"),
+                *("-k", f"not [{self.backend}-bug-", "-n", "0", "-q"),
+                # The project's options may name plugins and folders that are not there.
+                *("-o", "addopts=", "-o", "grad_cases=", "-o", f"cache_dir={report}/cache"),
+            ]
+            done = subprocess.run(
+                command,
+                cwd=folder,
+                env={**os.environ, "PYTHONPATH": import_path, "PYTEST_ADDOPTS": ""},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if Path(report, RESULTS).exists():
+                run = load_run(report)
+                ran = [result for result in run.results if result.outcome != "skipped"]
+                return self._judge(ran) if ran else _skipped([*run.problems, *run.notices, ""][0])
+            if Path(report, JOURNAL).exists():
+                return Judgement("fails", "error: crashed or hung", frozenset({"error"}))
+        return _skipped((done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2])
+
+    def _judge(self, results: list[Result]) -> Judgement:
+        findings = [finding for result in results for finding in result.findings]
+        if unimported := next(filter(_is_failed_import, findings), None):
+            return _skipped(unimported.message)
+        failed = {c for result in results for c in failed_checks(result) if self._counts(c)}
+        if failed:
+            said = (f"{f.check}: {f.message}" for f in findings if f.check in failed)
+            return Judgement("fails", _brief(next(said, ", ".join(failed))), frozenset(failed))
+        statuses = {
+            (check, status)
+            for result in results
+            for check, status in result.checks.items()
+            if self._counts(check)
+        }
+        passed = frozenset(check for check, status in statuses if status == "passed")
+        if not passed or any(status == "inconclusive" for _, status in statuses):
+            reasons = (result.reason for result in results if result.reason)
+            return _skipped(next(reasons, f"{self.check or 'the case'} was not checked"))
+        return Judgement("passes", checks=passed)
+
+    def _counts(self, check: CheckName) -> bool:
+        return self.check in (None, check)
+
+
+def _is_failed_import(finding: Finding) -> bool:
+    return finding.check == "error" and _NOT_IMPORTED.search(finding.message) is not None
+
+
+def _skipped(reason: str) -> Judgement:
+    return Judgement("skipped", _brief(reason) or "the run gave no result")
+
+
+def _brief(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _DETAIL else f"{line[:_DETAIL]}..."

@@ -1,0 +1,45 @@
+"""One run out of several shards or machines."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradharness.report.verdict import gravity, item_name
+from gradharness.results import Environment, Result, Run
+
+
+def merge(runs: Sequence[Run]) -> Run:
+    """Runs in the same environment are shards of one machine. No failure is ever dropped."""
+    machines: list[Environment] = []
+    kept: dict[tuple[str, str, str, int], Result] = {}
+    notices = [notice for run in runs for notice in run.notices]
+    for run in runs:
+        numbers = [_enrol(machines, machine) for machine in run.machines or [run.environment]]
+        for found in run.results:
+            result = replace(found, machine=numbers[found.machine])
+            key = (result.id, item_name(result), result.device, result.machine)
+            twin = kept.setdefault(key, result)
+            kept[key] = min(twin, result, key=gravity)
+            if twin.outcome != result.outcome:
+                notices.append(
+                    f"{item_name(result)} on {result.device} was {twin.outcome} in one run and "
+                    f"{result.outcome} in another; shown as {kept[key].outcome}"
+                )
+    ran = {key[:2] for key, result in kept.items() if result.outcome != "skipped"}
+    return Run(
+        environment=machines[0],
+        machines=machines if len(machines) > 1 else [],
+        # A machine that could not even load a backend has nothing to add to one that ran it.
+        results=[r for key, r in kept.items() if r.device != "none" or key[:2] not in ran],
+        cases={name: case for run in runs for name, case in run.cases.items()},
+        complete=all(run.complete for run in runs),
+        problems=list(dict.fromkeys(problem for run in runs for problem in run.problems)),
+        notices=list(dict.fromkeys(notices)),
+    )
+
+
+def _enrol(machines: list[Environment], environment: Environment) -> int:
+    for number, machine in enumerate(machines):
+        if replace(environment, started=machine.started) == machine:
+            return number
+    machines.append(environment)
+    return len(machines) - 1
