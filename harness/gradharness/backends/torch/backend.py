@@ -1,0 +1,139 @@
+"""The backend protocol, answered by the modules beside this one."""
+
+import re
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import array_api_compat.torch
+import torch
+
+from gradharness.backends.protocol import (
+    Arrays,
+    Backend,
+    Cotangents,
+    FlatFunction,
+    FlatRule,
+    Pullback,
+)
+from gradharness.backends.torch import arrays, counting, functions, hooks, settings, sim, transforms
+from gradharness.backends.torch.modules import TorchDialect
+from gradharness.dtypes import HostArray
+from gradharness.guards.recorder import listeners
+from gradharness.leaves import Leaf
+from gradharness.names import Device, Layout, Place
+from gradharness.results import ArrayInfo
+from gradharness.sites import Site
+from gradharness.trees import Array
+
+_HOST = torch.device("cpu")
+
+_MIXED_DEVICES = re.compile(
+    "(?i)on the same (gpu|device)"
+    "|expected device"
+    "|device type for generator"
+    r"|input type \(.*(cuda|lazy).* should be the same"
+    r"|and (weight|bias) type \(.*(cuda|lazy).* should be the same"
+    "|not at the same device"
+    "|to be on (the )?(gpu|cpu)"
+    "|must have same device"
+    "|1D CPU int64 tensor, but got .* (cuda|lazy)"
+)
+_REFUSED_READ = re.compile(
+    r"can't convert \S+ device type tensor to numpy"
+    r"|Can't call numpy\(\) on Tensor that requires grad"
+    "|Unsupported device in DLTensor"
+)
+
+
+class TorchBackend(TorchDialect, Backend):
+    name = "torch"
+    xp = array_api_compat.torch
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        if device == "sim":
+            sim.install()
+            self.accelerator = sim.DEVICE
+        elif device == "cuda":
+            self.accelerator = torch.device("cuda", torch.cuda.current_device())
+        else:
+            self.accelerator = _HOST
+
+    def describe(self, array: Array) -> ArrayInfo:
+        return arrays.describe(array)
+
+    def layout_of(self, array: Array) -> Layout:
+        return arrays.layout_of(array)
+
+    def put(self, leaf: Leaf) -> Array:
+        return arrays.put(leaf, self._device_at(leaf.place))
+
+    def fetch(self, array: Array) -> HostArray:
+        return arrays.fetch(array)
+
+    def move(self, array: Array, place: Place) -> Array:
+        target = self._device_at(place)
+        return array if array.device == target else functions.Move.apply(array, target)
+
+    def device_of(self, array: Array) -> Any:
+        return array.device
+
+    def _device_at(self, place: Place) -> Any:
+        return _HOST if place == "host" else self.accelerator
+
+    def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+        with self._rules_inspected():
+            outputs, pull = transforms.vjp(f, primals)
+
+        def pullback(cotangents: Cotangents) -> Cotangents:
+            with self._rules_inspected():
+                return pull(cotangents)
+
+        return outputs, pullback
+
+    def _rules_inspected(self) -> AbstractContextManager[None]:
+        """The host has no guards to install, but a rule's shape and dtype matter there too."""
+        return hooks.on_rules() if self.device == "cpu" and listeners() else nullcontext()
+
+    def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+        return transforms.jvp(f, primals, tangents)
+
+    def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
+        return functions.custom_vjp(forward, backward, inputs)
+
+    def vmap(self, f: FlatFunction) -> FlatFunction:
+        return transforms.vmap(f)
+
+    def compile(self, f: FlatFunction) -> FlatFunction:
+        compiled: FlatFunction = torch.compile(f)
+        return compiled
+
+    def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
+        return counting.count_operations(f, primals)
+
+    def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
+        # The default dtype does not follow `wide`: torch needs no switch for 64 bits, and an int64
+        # index beside float32 data must not change what `torch.zeros` means to the user's code.
+        return settings.controlled(seed, self.accelerator)
+
+    def hooks(self) -> AbstractContextManager[None]:
+        return hooks.on_device(self.accelerator)
+
+    def synchronize(self, arrays: Cotangents = ()) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize(self.accelerator)
+
+    def operations_run(self) -> int | None:
+        return sim.Kernel.launches if self.device == "sim" else None
+
+    def release_memory(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
+        if not isinstance(error, RuntimeError | TypeError | ValueError | BufferError):
+            return None
+        if _MIXED_DEVICES.search(str(error)):
+            return "device"
+        return "host_read" if _REFUSED_READ.search(str(error)) else None

@@ -1,0 +1,65 @@
+"""The two autograd Functions that the harness adds: a hand-written rule, and a copy across."""
+
+from typing import Any
+
+import torch
+
+from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, FlatRule
+from gradharness.errors import Unsupported
+from gradharness.guards.recorder import quiet
+from gradharness.trees import Array
+
+
+def is_inexact(tensor: Array) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
+    # Closed over and not passed in, since vmap takes every argument for data.
+    class CustomVjp(torch.autograd.Function):  # type: ignore[misc]
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*inputs: Array) -> tuple[Array, ...]:
+            # torch will not save an input that is also an output.
+            return tuple(
+                output.view_as(output) if any(output is x for x in inputs) else output
+                for output in forward(inputs)
+            )
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Arrays, output: Arrays) -> None:
+            ctx.save_for_backward(*inputs)
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Array) -> Cotangents:
+            return tuple(backward(cotangents, ctx.saved_tensors))
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Array) -> None:
+            raise Unsupported("a custom_vjp function has no forward-mode rule")
+
+    return list(CustomVjp.apply(*inputs))
+
+
+class Move(torch.autograd.Function):  # type: ignore[misc]
+    """`Tensor.to(device)`, on purpose: no guard hears of it, nor of any derivative of it."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Array, device: Any) -> Array:
+        with quiet():
+            return tensor.to(device, copy=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Array, Any], output: Array) -> None:
+        ctx.source, ctx.target = inputs[0].device, inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> tuple[Array, None]:
+        return Move.apply(cotangent, ctx.source), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Array, _: None) -> Array:
+        return Move.apply(tangent, ctx.target)

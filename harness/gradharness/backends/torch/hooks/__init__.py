@@ -1,0 +1,49 @@
+"""The guards' hooks into torch, and with them most of our use of its private interfaces.
+
+They are patches and kernels, which every thread sees. A function mode or a dispatch mode would
+cover one thread only, and torch computes some values and derivatives differently under either.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from gradharness.backends.torch.hooks import kernels, methods, origins, rules
+
+
+class _Shared:
+    """Hooks that serve every device: the first user installs them, and the last removes them."""
+
+    def __init__(self, *installers: Callable[[], AbstractContextManager[None]]) -> None:
+        self._installers = installers
+        self._lock = threading.Lock()
+        self._users = 0
+        self._installed = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock, ExitStack() as stack:
+            if not self._users:
+                for install in self._installers:
+                    stack.enter_context(install())
+                self._installed = stack.pop_all()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._installed.close()
+
+
+_RULES, _METHODS = _Shared(origins.tracked, rules.inspected), _Shared(methods.watched)
+
+
+def on_rules() -> AbstractContextManager[None]:
+    return _RULES
+
+
+@contextmanager
+def on_device(device: Any) -> Iterator[None]:
+    with _RULES, _METHODS, kernels.watched(device):
+        yield

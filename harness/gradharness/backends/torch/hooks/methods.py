@@ -1,0 +1,143 @@
+"""Hooks on `Tensor`'s methods, for what no kernel can tell: what the user wrote."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from gradharness.backends.torch import sim
+from gradharness.backends.torch.hooks.events import Conversion, report, thread
+from gradharness.guards.patching import patched
+from gradharness.trees import Array
+
+Method = Callable[..., Any]
+
+_CONVERSIONS = {
+    "item": "item()",
+    "tolist": "tolist()",
+    "__bool__": "bool()",
+    "__complex__": "complex()",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__index__": "use as a Python integer",
+    "__contains__": "the operator `in`",
+    "__format__": "formatting",
+    "__repr__": "printing",
+    "numpy": "numpy()",
+}
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    hooks: dict[str, Callable[[Method], Method]] = {
+        "__getitem__": _reading,
+        "__setitem__": _writing,
+        "__iter__": _iterating,
+        "select": _selecting,
+        **{name: functools.partial(_converting, label) for name, label in _CONVERSIONS.items()},
+    }
+    with ExitStack() as stack:
+        stack.callback(_disown_sequence_protocol, torch.Tensor)
+        for name, hook in hooks.items():
+            stack.enter_context(patched(torch.Tensor, name, hook))
+        _disown_sequence_protocol(torch.Tensor)
+        yield
+
+
+def _converting(label: str, method: Method) -> Method:
+    @functools.wraps(method)
+    def convert(tensor: Array, *args: Any, **kwargs: Any) -> Any:
+        outer = thread.conversion
+        thread.conversion = outer or Conversion(label)
+        try:
+            return method(tensor, *args, **kwargs)
+        finally:
+            thread.conversion = outer
+
+    return convert
+
+
+def _reading(method: Method) -> Method:
+    @functools.wraps(method)
+    def getitem(tensor: Array, index: Any) -> Array:
+        result = method(tensor, index)
+        if _is_one_element(tensor, index):
+            report("scalar_index", "indexing")
+        return result
+
+    return getitem
+
+
+def _writing(method: Method) -> Method:
+    @functools.wraps(method)
+    def setitem(tensor: Array, index: Any, value: Any) -> None:
+        if tensor.device == sim.DEVICE and isinstance(value, int | float | complex):
+            # As torch does for CUDA alone, where it spares `x[mask] = 0` a read.
+            value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
+        method(tensor, index, value)
+        if _is_one_element(tensor, index):
+            report("scalar_index", "assignment by index")
+
+    return setitem
+
+
+def _selecting(method: Method) -> Method:
+    @functools.wraps(method)
+    def select(tensor: Array, *args: Any, **kwargs: Any) -> Array:
+        result = method(tensor, *args, **kwargs)
+        if result.ndim == 0 and _on_device(tensor):
+            report("scalar_index", "select()")
+        return result
+
+    return select
+
+
+def _iterating(method: Method) -> Method:
+    def reported(element: Array) -> Array:
+        report("scalar_index", "iteration")
+        return element
+
+    @functools.wraps(method)
+    def iterate(tensor: Array) -> Any:
+        items = method(tensor)
+        return map(reported, items) if tensor.ndim == 1 and _on_device(tensor) else items
+
+    return iterate
+
+
+def _on_device(tensor: Array) -> bool:
+    stand_in = isinstance(tensor, torch._subclasses.FakeTensor)  # as the compiler traces with
+    return not (tensor.is_cpu or tensor.is_meta or stand_in)
+
+
+def _is_one_element(tensor: Array, index: Any) -> bool:
+    parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not ...]
+    return 0 < len(parts) == tensor.ndim and all(map(_is_integer, parts)) and _on_device(tensor)
+
+
+def _is_integer(part: Any) -> bool:
+    if hasattr(part, "ndim"):
+        return part.ndim == 0 and not str(part.dtype).endswith(("bool", "torch.uint8"))
+    return hasattr(part, "__index__") and not isinstance(part, bool)
+
+
+# Offsets, in pointers, within CPython's `PyTypeObject` and `PySequenceMethods`.
+_TP_AS_SEQUENCE = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p) + 11
+_SEQUENCE_SLOTS = {"__getitem__": 3, "__setitem__": 5}
+
+
+def _disown_sequence_protocol(cls: type) -> None:
+    """Assigning `__getitem__` makes CPython take a class for a sequence, even once it is deleted.
+
+    `torch.tensor([x.sum(), y.sum()])` would then ask each 0-d tensor for its length, and raise.
+    """
+    pointers = ctypes.POINTER(ctypes.c_void_p)
+    slots = ctypes.cast(ctypes.cast(id(cls), pointers)[_TP_AS_SEQUENCE], pointers)
+    for name, slot in _SEQUENCE_SLOTS.items():
+        if getattr(cls, name) is getattr(torch.Tensor, name):
+            slots[slot] = None
+    for subclass in cls.__subclasses__():
+        _disown_sequence_protocol(subclass)

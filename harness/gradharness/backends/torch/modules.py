@@ -1,0 +1,96 @@
+"""`nn.Module` as a container: its parameters and buffers, and a twin built around other tensors."""
+
+import copy
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from gradharness.trees import Array, Node
+
+
+class TorchDialect:
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def open(self, value: object) -> Node | None:
+        return _open_module(value) if isinstance(value, torch.nn.Module) else None
+
+
+def _open_module(module: Any) -> Node:
+    # A tied weight is listed once, under its first name.
+    parameters = dict(module.named_parameters())
+    tensors: dict[Hashable, Array] = parameters | dict(module.named_buffers())
+    for name, tensor in tensors.items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} of a lazy module has no shape yet: call the module once")
+    state = {name for name, t in tensors.items() if name not in parameters or not t.requires_grad}
+
+    def rebuild(new: Sequence[Array]) -> Any:
+        replacements = {id(old): t for old, t in zip(tensors.values(), new, strict=True)}
+        return _Twins(replacements).of(module)
+
+    return Node(tensors, rebuild, state)
+
+
+class _Twins:
+    """Copies whatever leads to a module or a replaced tensor, and shares everything else.
+
+    A deep copy would be slow, and would leave closures pointing at the user's own parameters.
+    """
+
+    def __init__(self, replacements: dict[int, Any]) -> None:
+        self._made = replacements
+
+    def of(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (dict, OrderedDict, list, set) and not value:
+            return kind()  # Most of a module is empty tables of hooks.
+        if id(value) in self._made:
+            return self._made[id(value)]
+        if isinstance(value, torch.jit.ScriptModule):
+            return self._script_module(value)
+        if isinstance(value, torch.nn.Module):
+            twin = self._made[id(value)] = object.__new__(kind)
+            vars(twin).update({name: self.of(item) for name, item in vars(value).items()})
+            return twin
+        if kind in (dict, OrderedDict):
+            twin = self._made[id(value)] = kind()
+            twin.update({key: self.of(item) for key, item in value.items()})
+            return twin
+        if kind is list:
+            twin = self._made[id(value)] = []
+            twin.extend(map(self.of, value))
+            return twin
+        if kind in (tuple, set):
+            return kind(map(self.of, value))
+        if kind is types.MethodType:
+            return types.MethodType(value.__func__, self.of(value.__self__))
+        if kind is functools.partial:
+            return kind(self.of(value.func), *self.of(value.args), **self.of(value.keywords))
+        if kind is types.FunctionType and value.__closure__:
+            return self._closure(value)
+        return value
+
+    def _closure(self, function: Any) -> Any:
+        cells = tuple(types.CellType() for _ in function.__closure__)
+        twin = self._made[id(function)] = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, cells
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        vars(twin).update(vars(function))
+        for cell, old in zip(cells, function.__closure__, strict=True):
+            if old != types.CellType():  # An empty cell stays empty.
+                cell.cell_contents = self.of(old.cell_contents)
+        return twin
+
+    def _script_module(self, module: Any) -> Any:
+        """Its tensors live in C++, where only a deep copy separates them."""
+        twin = self._made[id(module)] = copy.deepcopy(module)
+        for ours, theirs in zip(twin.modules(), module.modules(), strict=True):
+            for name, tensor in [*theirs._parameters.items(), *theirs._buffers.items()]:
+                ours._c.setattr(name, self.of(tensor))
+        return twin

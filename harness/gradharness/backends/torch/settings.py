@@ -1,0 +1,120 @@
+"""torch's process-wide state: the same for every evaluation, and put back afterwards."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+_C = torch._C
+
+
+class _Setting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _flag(name: str) -> _Setting:
+    return _Setting(getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"))
+
+
+def _legacy(name: str) -> _Setting:
+    """torch refuses to read an older precision switch once a newer one contradicts it."""
+    flag = _flag(name)
+
+    def get() -> Any:
+        try:
+            return flag.get()
+        except RuntimeError:
+            return {"float32_matmul_precision": "highest", "cudnn_allow_tf32": True}[name]
+
+    return _Setting(get, flag.set)
+
+
+def _precision(library: str, operation: str) -> _Setting:
+    return _Setting(
+        functools.partial(_C._get_fp32_precision_getter, library, operation),
+        functools.partial(_C._set_fp32_precision_setter, library, operation),
+    )
+
+
+def _default_device() -> Any:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
+
+
+_MATMUL, _CUDNN = _legacy("float32_matmul_precision"), _legacy("cudnn_allow_tf32")
+# From the general to the particular, since each overwrites or is inherited by those after it.
+_OPERATIONS = ("all", "matmul", "conv", "rnn")
+_ON_HOST = [_precision("generic", "all"), *(_precision("mkldnn", name) for name in _OPERATIONS)]
+_ON_GPU = [_precision("cuda", name) for name in _OPERATIONS]
+_SETTINGS = [
+    _Setting(torch.get_default_dtype, torch.set_default_dtype),
+    _Setting(_default_device, torch.set_default_device),
+    _Setting(torch.get_num_threads, torch.set_num_threads),
+    _Setting(
+        lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
+        lambda saved: _C._set_deterministic_algorithms(saved[0], warn_only=saved[1]),
+    ),
+    _Setting(
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda saved: torch.set_anomaly_enabled(*saved),
+    ),
+    *map(_flag, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")),
+    *(
+        _Setting(getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{setter}"))
+        for kernel, setter in [
+            ("flash", "flash"),
+            ("mem_efficient", "mem_efficient"),
+            ("math", "math"),
+            ("cudnn", "cudnn"),
+        ]
+    ),
+    _MATMUL,
+    _CUDNN,
+    *_ON_HOST,
+    *_ON_GPU,
+]
+
+
+@contextmanager
+def controlled(seed: int, device: Any) -> Iterator[None]:
+    """Seeded, with gradients on and float32 meaning float32, whatever the caller had chosen."""
+    saved = [setting.get() for setting in _SETTINGS]
+    try:
+        with _seeded(seed, device), torch.inference_mode(False), torch.enable_grad():
+            _use_full_precision(device)
+            yield
+    finally:
+        for setting, value in zip(_SETTINGS, saved, strict=True):
+            if setting.get() != value:
+                setting.set(value)
+
+
+def _use_full_precision(device: Any) -> None:
+    # The older switches too, or code that reads them would raise.
+    if _MATMUL.get() != "highest":
+        _MATMUL.set("highest")
+    if device.type == "cuda":
+        _CUDNN.set(False)
+    for precision in _ON_HOST + _ON_GPU if device.type == "cuda" else _ON_HOST:
+        if precision.get() not in ("none", "ieee"):
+            precision.set("ieee")
+
+
+@contextmanager
+def _seeded(seed: int, device: Any) -> Iterator[None]:
+    # Not `torch.manual_seed`, which imports the compiler. The simulated device draws on the CPU.
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+    generators += torch.cuda.default_generators
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed % 2**64)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

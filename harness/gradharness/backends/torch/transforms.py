@@ -1,0 +1,137 @@
+"""Reverse mode, forward mode and batching.
+
+`torch.func` nests freely, but refuses a Function with no `setup_context` and a module that updates
+its buffers. So plain autograd is used wherever it can be, which is also what training runs.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch.autograd import forward_ad
+
+from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
+from gradharness.backends.torch.functions import is_inexact
+from gradharness.errors import Unsupported
+from gradharness.trees import Array
+
+# What torch says when it has no rule to apply, as against a rule that goes wrong.
+_NO_RULE = re.compile(
+    "must implement the jvp function"
+    "|Trying to use forward AD with"
+    "|must override the setup_context"
+    "|does not have vmap support"
+    "|Batching rule not implemented"
+    "|that would mutate a captured Tensor"
+    "|don't yet support saved tensor hooks"
+    "|does not currently support double backward"
+    "|Double backwards is not supported"
+    "|derivative for .*_backward.* is not implemented"
+    "|heckpoint.* is incompatible with .grad()"
+)
+_NESTED_FORWARD_MODE = "Nested forward mode AD is not supported"
+
+_being_differentiated: ContextVar[bool] = ContextVar("being_differentiated", default=False)
+
+
+def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+    if torch._C._are_functorch_transforms_active():
+        return _functional_vjp(f, primals)
+    nested = _being_differentiated.get()
+    with torch.enable_grad(), _differentiating():
+        inputs = [_alias(primal).requires_grad_() for primal in primals]
+        # Aliased again: autograd would refuse a write to a leaf, and a write is to be reported.
+        outputs = f([_alias(x) for x in inputs])
+
+    def pullback(cotangents: Cotangents) -> Cotangents:
+        pairs = zip(outputs, cotangents, strict=True)
+        used = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+        if not used or not inputs:
+            return [None] * len(inputs)
+        roots, seeds = zip(*used, strict=True)
+        keep_graph = nested or _being_differentiated.get()
+        # `autograd.grad` would import sympy, which takes longer than a whole test. One thread, so
+        # that the rules run in the caller's context.
+        with _missing_rules(), torch.autograd.set_multithreading_enabled(False):
+            gradients = torch.autograd._engine_run_backward(
+                roots, seeds, keep_graph, keep_graph, tuple(inputs), True, accumulate_grad=False
+            )
+        return list(gradients)
+
+    return outputs, pullback
+
+
+def _functional_vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+    def split(*inputs: Array) -> tuple[Arrays, Arrays]:
+        outputs = list(f(inputs))
+        return [y for y in outputs if is_inexact(y)], outputs
+
+    with _differentiating():
+        inexact, pull, others = torch.func.vjp(split, *primals, has_aux=True)
+    differentiable = iter(inexact)
+    outputs = [next(differentiable) if is_inexact(y) else y for y in others]
+
+    def pullback(cotangents: Cotangents) -> Cotangents:
+        pairs = zip(outputs, cotangents, strict=True)
+        seeds = [torch.zeros_like(y) if g is None else g for y, g in pairs if is_inexact(y)]
+        with _missing_rules(), torch.autograd.set_multithreading_enabled(False):
+            return list(pull(seeds))
+
+    return outputs, pullback
+
+
+def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+    # A dual number's tangent takes its primal's layout, so the primal's elements must not overlap.
+    primals = [x.contiguous() if 0 in x.stride() else x for x in primals]
+    outermost = forward_ad._current_level < 0
+    with _differentiating():
+        if outermost and not torch._C._are_functorch_transforms_active():
+            try:
+                return _dual_jvp(f, primals, tangents)
+            except RuntimeError as error:
+                if _NESTED_FORWARD_MODE not in str(error):
+                    raise
+        outputs, pushed = torch.func.jvp(lambda *x: list(f(x)), tuple(primals), tuple(tangents))
+    return outputs, [t if is_inexact(y) else None for y, t in zip(outputs, pushed, strict=True)]
+
+
+def _dual_jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+    with forward_ad.dual_level():
+        duals = [forward_ad.make_dual(x, t) for x, t in zip(primals, tangents, strict=True)]
+        unpacked = [forward_ad.unpack_dual(y) for y in f(duals)]
+    return [y.primal for y in unpacked], [y.tangent for y in unpacked]
+
+
+def vmap(f: FlatFunction) -> FlatFunction:
+    def batched(arrays: Arrays) -> Arrays:
+        with _missing_rules():
+            return list(torch.func.vmap(lambda *x: list(f(x)), randomness="same")(*arrays))
+
+    return batched
+
+
+def _alias(tensor: Array) -> Array:
+    """The same memory, in a tensor that autograd does not track as a view."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+@contextmanager
+def _differentiating() -> Iterator[None]:
+    token = _being_differentiated.set(True)
+    try:
+        with _missing_rules():
+            yield
+    finally:
+        _being_differentiated.reset(token)
+
+
+@contextmanager
+def _missing_rules() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, Unsupported) and _NO_RULE.search(str(error)):
+            raise Unsupported(f"torch: {str(error).splitlines()[0]}") from error
+        raise
