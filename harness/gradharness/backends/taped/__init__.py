@@ -1,0 +1,1 @@
+"""What the NumPy and CuPy backends share: the tape, and what counts as touching the device."""

@@ -1,0 +1,51 @@
+"""What array-api-compat cannot be told through its public interface."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from gradharness.guards.patching import patched
+from gradharness.tape.libraries import OWNER, Function
+from gradharness.tape.namespace import adopting, namespace_of
+
+_lock = threading.Lock()
+_patches = ExitStack()
+_users = 0
+
+
+@contextmanager
+def shared_namespaces() -> Iterator[None]:
+    """Under a trace, `array_namespace` takes traced arrays and plain ones for one library.
+
+    Nor does `is_lazy_array` read one of ours to find out.
+    """
+    from array_api_compat.common import _helpers
+
+    global _users
+    with _lock:
+        if not _users:
+            _patches.enter_context(patched(_helpers, "_cls_to_namespace", _ours_if_tracing))
+            _patches.enter_context(patched(_helpers, "_is_lazy_cls", _ours_are_eager))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _patches.close()
+
+
+def _ours_if_tracing(original: Function) -> Function:
+    def namespace_for(kind: type, *options: Any) -> Any:
+        library = OWNER[kind] if adopting.get() else None
+        if library is None or library.device is None:
+            return original(kind, *options)
+        return namespace_of(library), None
+
+    return namespace_for
+
+
+def _ours_are_eager(original: Function) -> Function:
+    return lambda kind: False if OWNER[kind] else original(kind)

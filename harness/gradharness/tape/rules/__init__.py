@@ -1,0 +1,13 @@
+"""How each function is differentiated. Complex rules follow torch: `g * conj(f'(x))`."""
+
+import functools
+from importlib import import_module
+
+_TOPICS = ("elementwise", "shapes", "indexing", "creation", "reductions", "products", "methods")
+
+
+@functools.cache
+def load() -> None:
+    """On the first trace only: a run that uses NumPy as its reference needs no rule."""
+    for topic in _TOPICS:
+        import_module(f"{__name__}.{topic}")
