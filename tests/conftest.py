@@ -3,6 +3,7 @@ import pytest
 from gradharness.backends import get_backend
 from gradharness.errors import Unavailable
 from gradharness.names import BACKENDS
+from tests.project import Project
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +30,9 @@ def backend_on(device):
 @pytest.fixture(params=BACKENDS)
 def backend(request, backend_on):
     return backend_on(request.param)
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    return Project(tmp_path / "project")

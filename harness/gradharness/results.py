@@ -122,6 +122,7 @@ class Result:
     fuzz: FuzzReport | None = None
     seconds: float = 0.0
     rerun: str | None = None
+    machine: int = 0  # in a merged run, an index into `Run.machines`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +155,7 @@ class Run:
     environment: Environment
     results: list[Result]
     cases: dict[str, CaseInfo] = field(default_factory=dict)
+    machines: list[Environment] = field(default_factory=list)  # of a merged run
     complete: bool = True  # False after an interruption
     problems: list[str] = field(default_factory=list)  # failures of no item: a broken case file
     notices: list[str] = field(default_factory=list)  # what was left out, or not audited

@@ -1,7 +1,7 @@
 """Finding the line of the user's code that is responsible for something."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import NamedTuple
@@ -25,19 +25,28 @@ class Site(NamedTuple):
 
 def user_site() -> Site | None:
     """The innermost line of the user's code on the stack, within the pass being run."""
-    return _first_user_site(walk_stack(sys._getframe(1)))
+    return site_among(_described(walk_stack(sys._getframe(1))))
 
 
 def raising_site(error: BaseException) -> Site | None:
     """The innermost line of the user's code that an exception came through."""
-    frames = [(frame, line) for frame, line in walk_tb(error.__traceback__) if _is_users(frame)]
-    return _first_user_site(reversed(frames))
+    frames = reversed(list(_described(walk_tb(error.__traceback__))))
+    return site_among(frame for frame in frames if frame[0] not in _BOUNDARIES)
+
+
+def site_among(frames: Iterable[tuple[str, str, int]]) -> Site | None:
+    """The first of the user's among (module, file, line), given innermost first."""
+    for module, file, line in frames:
+        if module in _BOUNDARIES:
+            break
+        if module.partition(".")[0] not in _NOT_THE_USERS:
+            return Site(file, line)
+    return None
 
 
 def called_by_framework() -> bool:
     """Whether the hook that asks was reached from a framework's own source."""
-    for frame, _ in walk_stack(sys._getframe(1)):
-        module = _module(frame)
+    for module, _, _ in _described(walk_stack(sys._getframe(1))):
         if module in _BOUNDARIES:
             break
         if (package := module.partition(".")[0]) not in _PROXIES:
@@ -45,21 +54,9 @@ def called_by_framework() -> bool:
     return False
 
 
-def _first_user_site(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
+def _described(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, str, int]]:
     for frame, line in frames:
-        if _module(frame) in _BOUNDARIES:
-            break
-        if _is_users(frame):
-            return Site(frame.f_code.co_filename, line)
-    return None
-
-
-def _is_users(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] not in _NOT_THE_USERS
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
+        yield str(frame.f_globals.get("__name__", "")), frame.f_code.co_filename, line
 
 
 def definition_site(function: object) -> Site | None:

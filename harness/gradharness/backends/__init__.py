@@ -24,6 +24,7 @@ _PACKAGE_OF: dict[BackendName, str] = {
 }
 
 _active: ContextVar[Backend | None] = ContextVar("backend", default=None)
+_created: list[Backend] = []
 
 
 def get_backend(name: str, device: str = "auto") -> Backend:
@@ -37,14 +38,20 @@ def get_backend(name: str, device: str = "auto") -> Backend:
 
 @functools.cache
 def _resolve(name: BackendName, device: DeviceChoice) -> Backend:
-    if name not in sys.modules and find_spec(name) is None:
+    if sys.modules.get(name) is None and find_spec(name) is None:
         raise Unavailable(f"{name} is not installed: install the extra gradharness[{name}]")
     package = import_module(_PACKAGE_OF[name])
     if device == "auto" or (name, device) == ("numpy", "cuda"):
         return _resolve(name, "cuda" if package.has_gpu() else "sim")
     if device == "cuda" and not package.has_gpu():
         raise Unavailable(f"{name} sees no CUDA GPU")
-    return cast(Backend, package.create(device))
+    _created.append(backend := cast(Backend, package.create(device)))
+    return backend
+
+
+def created(name: str) -> list[Backend]:
+    """This framework's backends, on each device that has been asked for so far."""
+    return [backend for backend in _created if backend.name == name]
 
 
 @contextmanager
@@ -76,6 +83,6 @@ def backend_for(tree: Any, device: str = "auto") -> Backend | None:
     if device == "auto" and active is not None and flatten(tree, active).arrays:
         return active
     for name, package in _PACKAGE_OF.items():
-        if name in sys.modules and flatten(tree, import_module(package).DIALECT).arrays:
+        if sys.modules.get(name) and flatten(tree, import_module(package).DIALECT).arrays:
             return backend_named(name, device)
     return None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeAlias
 
@@ -41,6 +41,9 @@ class Backend(ABC):
     def open(self, value: object) -> Node | None:
         """One level of a container that only this framework knows, such as a module."""
         return None
+
+    def declare_struct(self, cls: type, static: Collection[str]) -> None:  # noqa: B027 (optional)
+        """Let the framework's own transformations take a dataclass that a case has described."""
 
     @abstractmethod
     def describe(self, array: Array) -> ArrayInfo:
@@ -117,7 +120,11 @@ class Backend(ABC):
     def synchronize(self, arrays: Cotangents = ()) -> None:
         """Wait for the work that is queued, so that it is not counted in a later pass."""
 
-    def release_memory(self) -> None:  # noqa: B027 (optional: most devices cache nothing)
+    def operations_run(self) -> int | None:
+        """A running count of operations on a simulated device, in any thread; None if not kept."""
+        return None
+
+    def release_memory(self) -> None:  # noqa: B027 (optional)
         """Hand cached device memory back, for the other workers that share the GPU."""
 
     @abstractmethod

@@ -1,8 +1,29 @@
-"""The pytest plugin."""
+"""The pytest plugin. It stays inert, and light, until a project names its case folders."""
 
 import pytest
 
+from gradharness.plugin import options
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addini("grad_cases", "folders of gradharness case files", type="paths")
-    parser.addoption("--grad-device", default="auto")
+    options.declare(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not (config.getini("grad_cases") or config.getoption("grad_run")):
+        options.refuse_if_given(config)
+        return
+
+    from gradharness.plugin.collection import Collection
+    from gradharness.plugin.reporting import Reporting
+    from gradharness.plugin.running import Running
+
+    config.addinivalue_line("markers", "grad_case: an item of a gradharness case file")
+    config.pluginmanager.register(Collection(config), "gradharness-collection")
+    config.pluginmanager.register(Running(config), "gradharness-running")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Reporting(config), "gradharness-reporting")
+    if config.pluginmanager.has_plugin("xdist"):
+        from gradharness.plugin.workers import Workers
+
+        config.pluginmanager.register(Workers(config), "gradharness-workers")

@@ -1,0 +1,5 @@
+import sys
+
+from gradharness.cli import main
+
+sys.exit(main())

@@ -1,0 +1,51 @@
+"""Where case files are."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+def is_case_file(path: Path) -> bool:
+    # Names that start with a dot are editors' and file managers' litter.
+    return path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
+
+
+def case_files(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.is_dir():
+            yield from sorted(filter(is_case_file, path.rglob("*")))
+        elif path.exists():
+            yield path
+        else:
+            raise FileNotFoundError(f"no such file or folder: {path}")
+
+
+def bundled_cases() -> Path:
+    """The wheel carries them inside the package; a checkout has them at its root."""
+    package = Path(__file__).parent
+    return package / "bundled" if (package / "bundled").is_dir() else package.parents[1] / "cases"
+
+
+def shown_path(path: Path, root: Path) -> str:
+    """A path as ids and findings give it: the same on every machine, where that can be."""
+    for base, prefix in ((bundled_cases(), "cases"), (root, "")):
+        if path.is_relative_to(base):
+            return (prefix / path.relative_to(base)).as_posix()
+    return path.as_posix()
+
+
+def configured_folders() -> list[Path]:
+    """The `grad_cases` of the project around the working directory, as pytest reads them."""
+    import pytest
+
+    folders: list[Path] = []
+
+    class Reader:
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_cmdline_main(self, config: pytest.Config) -> int:
+            folders.extend(config.getini("grad_cases"))
+            return 0
+
+    # A project's conftest.py may well import a framework, and its addopts may need that file.
+    alone = ["--noconftest", "--disable-plugin-autoload", "--override-ini=addopts="]
+    pytest.main([*alone, "-p", "gradharness.plugin"], plugins=[Reader()])
+    return folders

@@ -1,0 +1,185 @@
+"""The test items of a case, and what each one's result means. Nothing here knows of pytest."""
+
+import re
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from packaging.specifiers import SpecifierSet
+
+from gradharness.backends.protocol import Backend
+from gradharness.cases.errors import CaseError
+from gradharness.cases.posing import pose
+from gradharness.cases.schema import Case
+from gradharness.errors import GuardDisarmed, Unsupported
+from gradharness.findings import finding
+from gradharness.names import BackendName, CheckName
+from gradharness.observe import RunFailed
+from gradharness.results import Finding, Kind, Result
+from gradharness.runner import run
+from gradharness.settings import Settings
+from gradharness.sites import Site, raising_site
+
+
+@dataclass(frozen=True)
+class Item:
+    case: Case
+    backend: BackendName
+    kind: Kind
+    bug: str | None = None
+
+    @property
+    def name(self) -> str:
+        parts = [self.backend, self.kind != "example" and self.kind, self.bug]
+        return f"{self.case.name}[{'-'.join(part for part in parts if part)}]"
+
+
+def items_of(case: Case, settings: Settings) -> Iterator[Item]:
+    for backend in case.backends:
+        yield Item(case, backend, "example")
+        if case.fuzzes and settings.fuzz != 0:
+            yield Item(case, backend, "fuzz")
+        for bug in case.bugs:
+            if backend in case.bug_backends(bug):
+                yield Item(case, backend, "bug", bug)
+
+
+def run_item(item: Item, backend: Backend, settings: Settings) -> Result:
+    if missing := _missing_requirement(item.case, backend):
+        return bare_result(backend, missing)
+    try:
+        # A case's module may change the framework's settings as it loads.
+        with backend.evaluating(settings.seed, wide=False):
+            if item.bug is not None:
+                result = _run_bug(item.case, item.bug, backend, settings.seed)
+            elif item.kind == "fuzz":
+                result = _run_fuzz(item, backend, settings)
+            else:
+                result = run(pose(item.case, backend, seed=settings.seed))
+    except Unsupported as limit:
+        return bare_result(backend, str(limit))
+    except (RunFailed, CaseError, GuardDisarmed) as error:
+        result = failed_result(backend, _finding_for(error))
+    return judge(item, result, settings)
+
+
+def bare_result(backend: Backend, reason: str) -> Result:
+    return Result(backend=backend.name, device=backend.device, outcome="skipped", reason=reason)
+
+
+def failed_result(backend: Backend, error: Finding) -> Result:
+    """For an item that ended before its checks could run."""
+    return Result(
+        backend=backend.name,
+        device=backend.device,
+        outcome="failed",
+        checks={"error": "failed"},
+        findings=[error],
+    )
+
+
+def _finding_for(error: RunFailed | CaseError | GuardDisarmed) -> Finding:
+    if isinstance(error, RunFailed):
+        return finding("error", error.phase, str(error), raising_site(error.error))
+    if isinstance(error, CaseError):
+        return finding("error", "forward", error.message, Site(error.file, error.line))
+    return finding("error", "forward", str(error), None)
+
+
+def _missing_requirement(case: Case, backend: Backend) -> str | None:
+    for requirement in case.requires:
+        if requirement == "cuda":
+            if backend.device != "cuda":
+                return "needs a real GPU"
+        elif not _importable(requirement):
+            return f"needs the package {requirement}, which is not installed"
+    return None
+
+
+def _importable(name: str) -> bool:
+    try:
+        return name in sys.modules or find_spec(name) is not None
+    except ImportError:
+        return False
+
+
+def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
+    from gradharness.fuzz.search import fuzz_case  # Hypothesis is slow to import.
+
+    known = () if settings.strict else _known_failures(item.case, backend.name, backend.device)
+    return fuzz_case(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
+
+
+def judge(item: Item, result: Result, settings: Settings) -> Result:
+    """Apply what the case says is `known`, or strictness."""
+    if settings.strict:
+        return replace(result, outcome="failed") if result.outcome == "inconclusive" else result
+    known = _known_failures(item.case, result.backend, result.device)
+    if result.outcome == "failed":
+        failed = [check for check, status in result.checks.items() if status == "failed"]
+        if failed and item.kind != "bug" and all(check in known for check in failed):
+            return replace(result, outcome="known", reason=_reasons(known, failed))
+    elif item.kind == "example" and known:
+        # Only a check that passed is fixed: one that could not run or decide has shown nothing.
+        statuses = {result.checks.get(check) for check in known} - {"not_applicable"}
+        if statuses == {"passed"}:
+            reason = (
+                f"{', '.join(known)} passes, but is `known` to fail ({_reasons(known, known)}); "
+                "remove the entry, or narrow its `versions`"
+            )
+            return replace(result, outcome="fixed", reason=reason)
+    return result
+
+
+def _known_failures(case: Case, backend: str, device: str) -> dict[CheckName, str]:
+    return {
+        check: entry.reason
+        for entry in case.known
+        if (not entry.backend or backend in entry.backend)
+        and (not entry.device or device in entry.device)
+        and (not entry.versions or _version_matches(backend, entry.versions))
+        for check in entry.check
+    }
+
+
+def _version_matches(package: str, versions: str) -> bool:
+    return SpecifierSet(versions).contains(str(sys.modules[package].__version__), prereleases=True)
+
+
+def _reasons(known: dict[CheckName, str], checks: Collection[CheckName]) -> str:
+    return "; ".join(dict.fromkeys(known[check] for check in checks))
+
+
+def _run_bug(case: Case, name: str, backend: Backend, seed: int) -> Result:
+    """A bug passes when one of its checks fails with it, and does not without it."""
+    bug = case.bugs[name]
+
+    def catching(result: Result) -> set[CheckName]:
+        return {
+            found.check
+            for found in result.findings
+            if found.check in bug.caught_by and re.search(bug.match or "", found.message)
+        }
+
+    clean = run(pose(case, backend, seed=seed), only=bug.caught_by)
+    if clean.outcome == "skipped":
+        return clean
+    bugged = run(pose(case, backend, seed=seed, bug=name), only=bug.caught_by)
+    if bugged.outcome == "skipped":
+        return bugged
+
+    wanted = " or ".join(bug.caught_by)
+    unproven = catching(clean) | {c for c in bug.caught_by if clean.checks.get(c) == "skipped"}
+    if caught := catching(bugged) - unproven:
+        return replace(bugged, outcome="passed", reason=f"caught by {', '.join(sorted(caught))}")
+    if unproven and clean.findings:
+        reason = "the case fails without the bug, so catching the bug would prove nothing"
+        return replace(clean, outcome="failed", reason=reason)
+    if backend.device == "cpu" and "not_applicable" in map(clean.checks.get, bug.caught_by):
+        return bare_result(backend, f"{wanted} needs a device, and this run is on the cpu")
+    states = ", ".join(f"{c}: {bugged.checks.get(c, 'not switched on')}" for c in bug.caught_by)
+    matching = f" with a message matching {bug.match!r}" if bug.match else ""
+    reason = f"the bug {name} was not caught by {wanted}{matching} ({states})"
+    every_check = run(pose(case, backend, seed=seed, bug=name))  # another may have caught it
+    return replace(every_check, outcome="failed", reason=reason)

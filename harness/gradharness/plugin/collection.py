@@ -1,0 +1,118 @@
+"""Which files are cases, and which of their items a run takes."""
+
+import difflib
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gradharness.cases.errors import CaseError
+from gradharness.catalogue import Catalogue
+from gradharness.discovery import bundled_cases, is_case_file, shown_path
+from gradharness.items import items_of
+from gradharness.plugin import options
+from gradharness.plugin.nodes import BrokenCase, CaseItem
+
+
+class Collection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._catalogue = Catalogue()
+        self._folders: list[Path] = [Path(path) for path in config.getini("grad_cases")]
+        if missing := [folder for folder in self._folders if not folder.exists()]:
+            raise pytest.UsageError(f"`grad_cases` names {missing[0]}, which does not exist")
+        if config.args_source != pytest.Config.ArgsSource.ARGS:
+            self._add_default_paths()
+
+    def _add_default_paths(self) -> None:
+        config = self._config
+        if config.option.grad_run:
+            config.args = [str(folder) for folder in self._folders or [bundled_cases()]]
+        elif config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+            named = [config.rootpath / arg for arg in config.args]
+            config.args += [
+                str(folder)
+                for folder in self._folders
+                if not any(folder.is_relative_to(path) for path in named)
+            ]
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """`gradharness run` takes no Python tests, nor the shrunk cases of earlier runs."""
+        if self._config.option.grad_run and (
+            collection_path.suffix == ".py" or collection_path == options.report_dir(self._config)
+        ):
+            return True
+        return None
+
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> "CaseFile | None":
+        wanted = (
+            self._config.option.grad_run
+            or parent.session.isinitpath(file_path)
+            or any(file_path.is_relative_to(folder) for folder in self._folders)
+        )
+        if not (wanted and is_case_file(file_path)):
+            return None
+        nodeid = shown_path(file_path, self._config.rootpath)
+        return CaseFile.from_parent(
+            parent, path=file_path, nodeid=nodeid, catalogue=self._catalogue
+        )
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        broken = [item for item in items if isinstance(item, BrokenCase)]
+        self._check_case_names(broken)
+        self._keep(items, [item for item in items if self._chosen(item)])
+        yield
+        if not items:
+            # What was asked for may be in a file that cannot be read; say so, not "no tests ran".
+            items += broken
+        elif self._config.option.grad_shard:
+            self._keep(items, _shard(items, *self._config.option.grad_shard))
+
+    def _check_case_names(self, broken: list[BrokenCase]) -> None:
+        for name in self._config.option.grad_case or ():
+            if name not in self._catalogue.files:
+                close = difflib.get_close_matches(name, self._catalogue.files, n=1)
+                hints = [f"Did you mean {match}?" for match in close]
+                hints += [f"It may be in a broken file: {item.message}" for item in broken]
+                raise pytest.UsageError(" ".join([f"no case is named {name!r}.", *hints]))
+
+    def _chosen(self, node: pytest.Item) -> bool:
+        names, backends = self._config.option.grad_case, self._config.option.grad_backend
+        if not isinstance(node, CaseItem):
+            return not names
+        item = node.item
+        return (not names or item.case.name in names) and (not backends or item.backend in backends)
+
+    def _keep(self, items: list[pytest.Item], kept: list[pytest.Item]) -> None:
+        if len(kept) < len(items):
+            self._config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+            items[:] = kept
+
+
+def _shard(items: list[pytest.Item], part: int, parts: int) -> list[pytest.Item]:
+    """Whole cases are dealt out in turn, so that every shard gets some of each backend."""
+    hands = [node.item.case.name if isinstance(node, CaseItem) else node.nodeid for node in items]
+    ours = set(list(dict.fromkeys(hands))[part - 1 :: parts])
+    return [node for node, hand in zip(items, hands, strict=True) if hand in ours]
+
+
+class CaseFile(pytest.File):
+    def __init__(self, *, catalogue: Catalogue, **node: Any) -> None:
+        super().__init__(**node)
+        self._catalogue = catalogue
+
+    def collect(self) -> Iterator[pytest.Item]:
+        self.add_marker("grad_case")
+        config = self.config
+        cache = config.cache.mkdir("gradharness") if hasattr(config, "cache") else None
+        settings = options.settings(config)
+        for entry in self._catalogue.load(self.path, cache):
+            if isinstance(entry, CaseError):
+                yield BrokenCase.from_parent(self, name=f"line-{entry.line}", error=entry)
+                continue
+            for item in items_of(entry, settings):
+                yield CaseItem.from_parent(self, name=item.name, item=item)

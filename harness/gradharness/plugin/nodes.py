@@ -1,0 +1,120 @@
+"""Case items as pytest's test items."""
+
+import os
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gradharness.backends import get_backend
+from gradharness.backends.protocol import Backend
+from gradharness.cases.errors import CaseError
+from gradharness.discovery import bundled_cases, shown_path
+from gradharness.errors import Unavailable
+from gradharness.findings import finding
+from gradharness.items import Item, bare_result, failed_result, judge, run_item
+from gradharness.plugin import options
+from gradharness.plugin.messages import with_shown_paths
+from gradharness.plugin.watchdog import TimedOut, Watchdog
+from gradharness.results import CaseInfo, Result
+from gradharness.sites import Site, raising_site
+
+WATCHDOG = pytest.StashKey[Watchdog]()
+
+
+class CaseItem(pytest.Item):
+    backend: Backend | None = None
+    result: Result | None = None
+
+    def __init__(self, *, item: Item, **node: Any) -> None:
+        super().__init__(**node)
+        self.item = item
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self.case_info.line - 1, self.name
+
+    @property
+    def case_info(self) -> CaseInfo:
+        return replace(self.item.case.info(), file=shown_path(self.path, self.config.rootpath))
+
+    def setup(self) -> None:
+        """Load the framework here, outside the time limit."""
+        name, device = self.item.backend, options.settings(self.config).device
+        nowhere = "none" if device == "auto" else device
+        unrun = Result(backend=name, device=nowhere, outcome="skipped")
+        if self.item.case.slow and not self._slow_was_asked_for():
+            self.result = self.named(replace(unrun, reason="slow: add --grad-slow to run it"))
+            return
+        try:
+            self.backend = get_backend(name, device)
+        except Unavailable as error:
+            unrun = replace(unrun, reason=str(error))
+            if device == "cuda":
+                unrun = replace(unrun, outcome="failed")
+                self.session.shouldfail = (
+                    f"--grad-device=cuda needs a GPU for every selected backend, but {error}"
+                )
+            self.result = self.named(unrun)
+
+    def _slow_was_asked_for(self) -> bool:
+        option, name = self.config.option, self.item.case.name
+        named = option.grad_case or any(name in arg.partition("::")[2] for arg in self.config.args)
+        return bool(option.grad_slow or named or name in option.keyword)
+
+    def runtest(self) -> None:
+        if self.backend is None:
+            return
+        timeout, started, folder = self.item.case.timeout, time.perf_counter(), Path.cwd()
+        try:
+            with self.config.stash[WATCHDOG].limit(None if self.config.option.usepdb else timeout):
+                result = run_item(self.item, self.backend, options.settings(self.config))
+        except TimedOut as error:
+            result = self.stopped(f"timed out after {timeout:g} s", raising_site(error))
+        except pytest.skip.Exception as skip:
+            result = bare_result(self.backend, str(skip))
+        except pytest.fail.Exception as error:
+            result = self.stopped(str(error), raising_site(error))
+        finally:
+            os.chdir(folder)
+        self.result = self.named(replace(result, seconds=round(time.perf_counter() - started, 3)))
+
+    def stopped(self, message: str, site: Site | None = None) -> Result:
+        """The result of this item, had it ended for this reason before its checks were done."""
+        assert self.backend is not None
+        site = site or Site(str(self.path), self.case_info.line)
+        result = failed_result(self.backend, finding("error", "forward", message, site))
+        return judge(self.item, result, options.settings(self.config))
+
+    def named(self, result: Result) -> Result:
+        item = self.item
+        result = replace(result, id=self.nodeid, case=item.case.name, kind=item.kind, bug=item.bug)
+        return with_shown_paths(replace(result, rerun=self._rerun()), self.config.rootpath)
+
+    def _rerun(self) -> str:
+        config = self.config
+        here, flags = config.invocation_params.dir, options.settings(config).as_options()
+        program = ["gradharness", "run"] if config.option.grad_run else ["pytest"]
+        if self.path.is_relative_to(here) and "[" not in str(self.path.relative_to(here)):
+            return shlex.join([*program, f"{self.path.relative_to(here)}::{self.name}", *flags])
+        where = [] if self.path.is_relative_to(bundled_cases()) else [str(self.path.parent)]
+        which = [f"--grad-case={self.item.case.name}", f"--grad-backend={self.item.backend}"]
+        return shlex.join([*program, *where, *which, *flags])
+
+
+class BrokenCase(pytest.Item):
+    """A failing item, since a collection error would keep every other file from running."""
+
+    def __init__(self, *, error: CaseError, **node: Any) -> None:
+        super().__init__(**node)
+        shown = shown_path(self.path, self.config.rootpath)
+        self.message = str(error).replace(str(self.path), shown)
+        self._line = error.line
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self._line - 1, f"{self.path.name} is not a valid case file"
+
+    def runtest(self) -> None:
+        pytest.fail(self.message, pytrace=False)

@@ -1,0 +1,91 @@
+"""The command-line options."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gradharness.names import BACKENDS, DEVICE_CHOICES
+from gradharness.settings import Settings
+
+
+def _backends(text: str) -> list[str]:
+    names = [name.strip().lower().replace("pytorch", "torch") for name in text.split(",")]
+    if unknown := [name for name in names if name not in BACKENDS]:
+        raise argparse.ArgumentTypeError(
+            f"unknown backend {unknown[0]!r}: expected some of {', '.join(BACKENDS)}"
+        )
+    return names
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    part, _, parts = text.partition("/")
+    if not (part.isdecimal() and parts.isdecimal() and 1 <= int(part) <= int(parts)):
+        raise argparse.ArgumentTypeError(f"expected K/N with K from 1 to N, not {text!r}")
+    return int(part), int(parts)
+
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "backend": {
+        "type": _backends,
+        "action": "extend",
+        "metavar": "A,B",
+        "help": f"run only these of {', '.join(BACKENDS)}",
+    },
+    "case": {"action": "append", "metavar": "NAME", "help": "run only the case of this very name"},
+    "device": {
+        "choices": DEVICE_CHOICES,
+        "help": "auto (the default): the GPU if there is one, else sim; cuda: fail without a GPU; "
+        "cpu: host arrays and no guards",
+    },
+    "fuzz": {"type": _count, "metavar": "N", "help": "draws for each fuzz item; 0 for none"},
+    "seed": {"type": _count, "metavar": "N", "help": "the seed of all draws (default: 0)"},
+    "report": {"metavar": "DIR", "help": "where the report goes (default: reports)"},
+    "strict": {"action": "store_true", "help": "ignore `known`, and fail on inconclusive"},
+    "baseline": {"metavar": "FILE", "help": "an earlier results.json to compare with"},
+    "shard": {"type": _shard, "metavar": "K/N", "help": "run the Kth of N parts of the cases"},
+    "slow": {"action": "store_true", "help": "also run the cases marked `slow`"},
+    # Set by `gradharness run`: the paths given are case folders, and nothing else is collected.
+    "run": {"action": "store_true", "help": argparse.SUPPRESS},
+}
+
+
+def declare(parser: pytest.Parser) -> None:
+    parser.addini("grad_cases", "folders of gradharness case files", type="paths")
+    group = parser.getgroup("gradharness", "gradient regression cases")
+    for name, details in OPTIONS.items():
+        group.addoption(f"--grad-{name}", default=None, **details)
+
+
+def settings(config: pytest.Config) -> Settings:
+    option = config.option
+    return Settings(
+        option.grad_device or "auto",
+        option.grad_seed or 0,
+        option.grad_fuzz,
+        bool(option.grad_strict),
+    )
+
+
+def refuse_if_given(config: pytest.Config) -> None:
+    """Someone who passes our options expects cases to run; going on would be green without any."""
+    for name in OPTIONS:
+        if config.getoption(f"--grad-{name}") is not None:
+            raise pytest.UsageError(
+                f"--grad-{name} was given, but no `grad_cases` names a case folder in "
+                f"{config.inipath or f'a configuration file of {config.rootpath}'}. Add that key, "
+                "or use `gradharness run PATH`. If this is the wrong project, write paths as "
+                "--grad-report=DIR: after a space, pytest looks for its root there."
+            )
+
+
+def report_dir(config: pytest.Config) -> Path:
+    given = config.option.grad_report
+    return config.invocation_params.dir / given if given else config.rootpath / "reports"

@@ -1,0 +1,167 @@
+"""In the controlling process: gathering results, writing the report, and the run's verdict."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from gradharness.discovery import shown_path
+from gradharness.environment import describe_environment
+from gradharness.findings import finding
+from gradharness.plugin import messages, options
+from gradharness.plugin.messages import Message
+from gradharness.plugin.watchdog import post_mortem
+from gradharness.report.baseline import compare
+from gradharness.report.journal import Journal
+from gradharness.report.publish import publish
+from gradharness.report.storage import PAGE, load_run, write_atomically
+from gradharness.report.verdict import verdict_of
+from gradharness.results import CaseInfo, Environment, Result, Run
+
+_SKIP_REASONS_SHOWN = 8
+
+
+class Reporting:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._directory = options.report_dir(config)
+        self._baseline = _load_baseline(config)
+        self._environment: Environment | None = None
+        self._journal: Journal | None = None
+        self._results: list[Result] = []
+        self._cases: dict[str, CaseInfo] = {}
+        self._problems: list[str] = []
+        self._should_it_die: dict[str, Message] = {}
+        self._other_tests_passed = False
+        self._run: Run | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (problem := messages.receive_problem(report)) is not None:
+            self._problems.append(problem)
+        if (message := messages.receive(report)) is None:
+            self._other_tests_passed |= report.when == "call" and report.passed
+            return
+        self._environment = self._environment or message.environment
+        if self._journal is None:
+            self._journal = Journal(self._directory, self._described_environment())
+        if report.when == "setup":
+            self._should_it_die[report.nodeid] = message
+            return
+        self._should_it_die.pop(report.nodeid, None)
+        result = self._with_shrunk_case_saved(message.result)
+        messages.show(report, result, message.case)
+        self._results.append(result)
+        self._cases[message.case.name] = message.case
+        self._journal.add(result, message.case)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
+        if (message := self._should_it_die.get(crashitem)) is None:
+            messages.attach_problem(report, f"{crashitem}: its worker died")
+            return
+        if message.autopsy is not None:
+            cause, site = post_mortem(**vars(message.autopsy))
+            (provisional,) = message.result.findings
+            found = finding("error", "forward", cause, site) if site else provisional
+            result = replace(message.result, findings=[replace(found, message=cause)])
+            message = replace(
+                message, result=messages.with_shown_paths(result, self._config.rootpath)
+            )
+        report.when = "call"
+        report.location = (message.case.file, message.case.line - 1, crashitem.partition("::")[2])
+        messages.attach(report, message)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(
+        self, report: pytest.TestReport
+    ) -> pytest.TestShortLogReport | None:
+        outcome = messages.shown_outcome(report)
+        if outcome != "inconclusive":
+            return None
+        return pytest.TestShortLogReport(outcome, "?", ("INCONCLUSIVE", {"yellow": True}))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not (self._results or self._problems or self._journal):
+            return
+        finished = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._run = Run(
+            environment=self._described_environment(),
+            results=sorted(self._results, key=lambda result: result.id),
+            cases=dict(sorted(self._cases.items())),
+            complete=finished and not (session.shouldfail or session.shouldstop),
+            problems=self._problems,
+            notices=_notices(self._results),
+        )
+        publish(self._run, self._directory, self._baseline)
+        if self._journal is not None:
+            self._journal.close()
+        verified = self._other_tests_passed or verdict_of(self._run).state == "passed"
+        if session.exitstatus == pytest.ExitCode.OK and not verified:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if (run := self._run) is None:
+            return
+        verdict = verdict_of(run)
+        ran = sorted({f"{r.backend} ({r.device})" for r in run.results if r.outcome != "skipped"})
+        undecided = [
+            f"inconclusive: {r.id}: {r.reason}" for r in run.results if r.outcome == "inconclusive"
+        ]
+        terminalreporter.section("gradharness")
+        for line in [
+            *([f"ran on {', '.join(ran)}"] if ran else []),
+            *run.notices,
+            *undecided,
+            *(compare(run, self._baseline).lines() if self._baseline else []),
+            f"report: {self._shown(self._directory / PAGE)}",
+        ]:
+            terminalreporter.line(line)
+        passed = verdict.state == "passed"
+        terminalreporter.line(str(verdict), bold=True, green=passed, red=not passed)
+
+    def _described_environment(self) -> Environment:
+        """A worker's, if one has told it: the controller may be another machine."""
+        if self._environment is None:
+            self._environment = describe_environment(options.settings(self._config).seed)
+        return self._environment
+
+    def _with_shrunk_case_saved(self, result: Result) -> Result:
+        if result.fuzz is None or result.fuzz.shrunk_case is None:
+            return result
+        stem = re.sub(r"[^\w.=+-]", "_", result.case).lstrip(".")[:60]
+        path = self._directory / f"{stem}-{result.backend}-shrunk.yaml"
+        write_atomically(path, result.fuzz.shrunk_case)
+        return replace(result, fuzz=replace(result.fuzz, shrunk_file=self._shown(path)))
+
+    def _shown(self, path: Path) -> str:
+        return shown_path(path, self._config.invocation_params.dir)
+
+
+def _load_baseline(config: pytest.Config) -> Run | None:
+    """At once, since this run may be about to replace that very file."""
+    if config.option.grad_baseline is None:
+        return None
+    try:
+        return load_run(config.invocation_params.dir / config.option.grad_baseline)
+    except ValueError as error:
+        raise pytest.UsageError(f"--grad-baseline: {error}") from None
+
+
+def _notices(results: list[Result]) -> list[str]:
+    """What a green run has not shown."""
+    skipped = Counter(result.reason for result in results if result.outcome == "skipped")
+    notices = [f"{n:,} skipped: {why}" for why, n in skipped.most_common(_SKIP_REASONS_SHOWN)]
+    if len(skipped) > _SKIP_REASONS_SHOWN:
+        notices.append(
+            f"{len(skipped) - _SKIP_REASONS_SHOWN} more reasons to skip are in the report"
+        )
+    on_gpu = [result for result in results if result.device == "cuda" and result.leaves]
+    if on_gpu and not any(result.audit for result in on_gpu):
+        notices.append(
+            "not audited: without CUPTI (the package cupti-python), a read-back inside a compiled "
+            "extension goes unseen"
+        )
+    return notices

@@ -1,0 +1,103 @@
+import os
+import signal
+import time
+
+import pytest
+
+from tests.project import case
+
+HANG_IN_C = "import ctypes, signal; signal.pthread_sigmask(0, [14]); ctypes.PyDLL(None).sleep(300)"
+
+
+def test_a_case_that_kills_or_hangs_its_process_fails_alone(project):
+    project.add(case("aborts", "import os; os.abort()"), file="cases/a.yaml")
+    project.add(case("hangs", HANG_IN_C, keys="timeout: 1"), file="cases/b.yaml")
+    known = "known: [{check: error, reason: a segfault upstream}]"
+    project.add(
+        case("segfaults", "import ctypes; ctypes.string_at(0)", keys=known), file="cases/c.yaml"
+    )
+    project.add(case("fine"), file="cases/d.yaml")
+    finished = project.gradharness("run", "--grad-fuzz=0")
+    assert finished.code == 1
+    assert finished.outcomes == {
+        "aborts[numpy]": "failed",
+        "hangs[numpy]": "failed",
+        "segfaults[numpy]": "known",
+        "fine[numpy]": "passed",
+    }
+    assert finished.run["complete"]
+    (aborted,) = finished.results["aborts[numpy]"]["findings"]
+    assert (aborted["file"], aborted["line"]) == ("cases/a.yaml", 8)
+    assert "Aborted" in aborted["message"]
+    (hung,) = finished.results["hangs[numpy]"]["findings"]
+    assert "timed out after 1 s" in hung["message"]
+
+
+def test_exits_endless_loops_and_changed_settings_harm_no_other_case(project):
+    spoil = """\
+        import os
+        os.chdir("/")
+        if "torch" in xp.__name__:
+            import torch
+            torch.set_default_dtype(torch.float64)
+            torch.set_grad_enabled(False)
+        else:
+            import jax
+            jax.config.update("jax_enable_x64", True)
+        """
+    notice = """\
+        import os
+        assert os.path.exists("pytest.ini")
+        assert xp.asarray(1.0).dtype == xp.float32
+        """
+    endless = "while True:\n    try: sum(range(9))\n    except Exception: pass"
+    project.add(
+        case("exits", "import sys; sys.exit(0)"),
+        case("loops", endless, keys="timeout: 0.5"),
+        case("spoils", backends="torch, jax", setup=spoil),
+        case("notices", backends="torch, jax", setup=notice),
+    )
+    finished = project.pytest("--grad-fuzz=0", "--grad-device=sim")
+    assert "SystemExit" in finished.results["exits[numpy]"]["findings"][0]["message"]
+    assert "timed out" in finished.results["loops[numpy]"]["findings"][0]["message"]
+    assert finished.outcomes["notices[torch]"] == finished.outcomes["notices[jax]"] == "passed"
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_finished_results_outlive_an_interruption(project, how):
+    waits = "import pathlib, time; pathlib.Path('waiting').touch(); time.sleep(100)"
+    project.add(case("first"), case("waits", waits))
+    process = project.start("-m", "gradharness", "run", "--grad-fuzz=0")
+    while not (project.root / "waiting").exists():
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.05)
+    os.killpg(process.pid, how)
+    process.communicate()
+    assert process.returncode != 0
+
+    finished = project.gradharness("report", "reports")
+    assert finished.outcomes == {"first[numpy]": "passed"}
+    assert finished.run["complete"] is False
+
+
+@pytest.mark.gpu
+def test_a_device_side_assert_or_a_full_gpu_fails_one_case(project, device):
+    if device != "cuda":
+        pytest.skip("needs a real GPU")
+    out_of_range = "return x[xp.arange(3, device=x.device) + 100]"
+    too_much = "return x + xp.zeros(2**40, device=x.device)[:3]"
+    project.add(
+        case("asserts", out_of_range, backends="torch"),
+        case("after", backends="torch"),
+        case("exhausts", too_much, backends="torch"),
+        case("last", backends="torch"),
+    )
+    finished = project.gradharness("run", "--grad-fuzz=0", "--grad-device=cuda")
+    assert finished.outcomes == {
+        "asserts[torch]": "failed",
+        "after[torch]": "passed",
+        "exhausts[torch]": "failed",
+        "last[torch]": "passed",
+    }, finished.output
+    assert "device-side assert" in finished.results["asserts[torch]"]["findings"][0]["message"]
+    assert "out of memory" in finished.results["exhausts[torch]"]["findings"][0]["message"]

@@ -1,0 +1,101 @@
+import shlex
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.project import case
+
+LOOP = "return xp.stack([x[i] * 2 for i in range(3)])"
+
+
+def test_a_failure_reads_well_and_its_rerun_command_works(project):
+    project.add(case("loop", LOOP), case("other_loop"), file="cases/my cases.yaml")
+    finished = project.pytest("--grad-fuzz=0", "--grad-seed=7", "--junitxml=junit.xml")
+    assert finished.code == 1
+    for expected in (
+        "scalar_index: forward pass",
+        "3 times",
+        "at cases/my cases.yaml:8",
+        f"> {LOOP}",
+        "usual cause:",
+        "way out:",
+        "float32[3] on sim",
+    ):
+        assert expected in finished.output
+    assert ".py:" not in finished.output
+
+    (found,) = finished.results["loop[numpy]"]["findings"]
+    assert (found["file"], found["line"], found["count"]) == ("cases/my cases.yaml", 8, 3)
+    assert finished.run["environment"]["seed"] == 7
+    properties = ElementTree.parse(project.root / "junit.xml").iter("property")
+    assert "finding.scalar_index" in {entry.get("name") for entry in properties}
+
+    program, *arguments = shlex.split(finished.results["loop[numpy]"]["rerun"])
+    assert program == "pytest"
+    again = project.pytest(*arguments)
+    assert again.outcomes == {"loop[numpy]": "failed"}
+    assert again.run["environment"]["seed"] == 7
+
+
+def test_workers_give_the_same_results_as_one_process(project):
+    project.add(case("square"), case("loop", LOOP), case("cube", "return x ** 3"))
+
+    def without_times(finished):
+        return [result | {"seconds": 0} for result in finished.run["results"]]
+
+    serial = without_times(project.pytest("--grad-fuzz=3"))
+    parallel = project.pytest("--grad-fuzz=3", "-n", "2")
+    assert without_times(parallel) == serial
+    assert len(serial) == 6
+    assert "loop" in (parallel.report / "index.html").read_text()
+
+
+def test_a_shrunk_draw_is_saved_as_a_case_that_fails_by_itself(project):
+    project.add(case("big", "return x * 2 if x.shape[0] < 5 else x * x[0]"))
+    finished = project.pytest()
+    assert finished.results["big[numpy-fuzz]"]["outcome"] == "failed"
+    saved = finished.results["big[numpy-fuzz]"]["fuzz"]["shrunk_file"]
+    assert saved in finished.output
+
+    shutil.copy(project.root / saved, project.root / "cases/shrunk.yaml")
+    (result,) = project.pytest("cases/shrunk.yaml", "--grad-fuzz=0").results.values()
+    assert result["checks"]["scalar_index"] == "failed"
+    assert result["leaves"][0]["input"]["shape"] == [5]
+
+
+def test_a_baseline_shows_what_regressed_even_if_it_is_about_to_be_replaced(project):
+    project.add(case("square"))
+    assert project.pytest("--grad-fuzz=0").code == 0
+    project.add(case("square", LOOP))
+    finished = project.pytest("--grad-fuzz=0", "--grad-baseline=reports/results.json")
+    assert "regressed: square[numpy]" in finished.output
+
+
+def test_a_run_that_verified_nothing_is_not_green(project):
+    project.add(case("square", keys="requires: [no_such_package]"), case("slow", keys="slow: true"))
+    finished = project.pytest("--grad-fuzz=0")
+    assert finished.code == 1
+    assert "needs the package no_such_package" in finished.output
+    assert "add --grad-slow" in finished.output
+    assert "Nothing was verified" in finished.output
+    assert project.pytest("--grad-fuzz=0", "-k", "slow").outcomes == {"slow[numpy]": "passed"}
+
+
+def test_a_missing_framework_is_a_skip_that_names_the_extra(project):
+    project.add(case("square", backends="numpy, jax"))
+    project.write("conftest.py", "import sys; sys.modules['jax'] = None")
+    finished = project.pytest("--grad-fuzz=0")
+    assert finished.code == 0
+    assert finished.outcomes == {"square[jax]": "skipped", "square[numpy]": "passed"}
+    assert "gradharness[jax]" in finished.output
+
+
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_cuda_without_a_gpu_fails_and_says_why(project, name):
+    project.add(case("square", backends=f"numpy, {name}"))
+    project.env["CUDA_VISIBLE_DEVICES"] = ""
+    finished = project.pytest("--grad-fuzz=0", "--grad-device=cuda")
+    assert finished.code == 1
+    assert finished.outcomes[f"square[{name}]"] == "failed"
+    assert f"needs a GPU for every selected backend, but {name}" in finished.output

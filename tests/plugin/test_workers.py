@@ -1,0 +1,65 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from gradharness.names import BACKENDS
+from gradharness.plugin import workers
+from gradharness.plugin.scheduling import BackendScheduling
+
+
+class Worker:
+    shutting_down = False
+    gateway = SimpleNamespace(id="gw")
+
+    def __init__(self):
+        self.queue, self.ran = [], []
+
+    def send_runtest_some(self, indices):
+        self.queue += indices
+
+    def shutdown(self):
+        self.shutting_down = True
+
+
+def schedule(ids, count):
+    options = {"tx": [f"{count}*popen"], "maxschedchunk": None}
+    scheduler = BackendScheduling(
+        SimpleNamespace(getvalue=options.get, getoption=options.get), None
+    )
+    nodes = [Worker() for _ in range(count)]
+    for node in nodes:
+        scheduler.add_node(node)
+        scheduler.add_node_collection(node, ids)
+    scheduler.schedule()
+    while busy := [node for node in nodes if node.queue]:
+        for node in busy:
+            index = node.queue.pop(0)
+            node.ran.append(ids[index])
+            scheduler.mark_test_complete(node, index)
+    return nodes
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 8])
+def test_every_item_runs_once_and_a_worker_loads_few_frameworks(count):
+    ids = [
+        f"a.yaml::c{i}[{name}{kind}]"
+        for i in range(20)
+        for name in BACKENDS
+        for kind in ("", "-fuzz")
+    ]
+    nodes = schedule(ids, count)
+    assert sorted(name for node in nodes for name in node.ran) == sorted(ids)
+    loaded = [{name for name in BACKENDS if any(name in id_ for id_ in node.ran)} for node in nodes]
+    assert max(map(len, loaded)) == -(-len(BACKENDS) // count)
+
+
+def test_workers_spread_over_gpus_and_fit_their_memory(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "4,5,6"})
+    monkeypatch.setattr(workers, "_cores", lambda: 16)
+    workers._take_share(4, 8)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,6,4"
+    assert os.environ["OMP_NUM_THREADS"] == "2"
+
+    monkeypatch.setattr(workers, "query_gpus", lambda _: ["8000"])
+    assert workers.affordable_workers() == 5

@@ -1,0 +1,83 @@
+import pytest
+
+from gradharness.backends import get_backend
+from gradharness.cases.loading import load_file
+from gradharness.items import items_of, run_item
+from gradharness.settings import Settings
+from tests.project import case
+
+INDEXES = "return x * x[0]"
+
+
+@pytest.fixture
+def result_of(tmp_path):
+    def run(text, kind="example", **settings):
+        (tmp_path / "case.yaml").write_text(text)
+        (loaded,) = load_file(tmp_path / "case.yaml")
+        settings = Settings(**settings)
+        (item,) = (item for item in items_of(loaded, settings) if item.kind == kind)
+        return run_item(item, get_backend("numpy", settings.device), settings)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("body", "narrowed", "outcome"),
+    [
+        (INDEXES, "", "known"),
+        (INDEXES, "backend: numpy, device: sim, versions: '>=2',", "known"),
+        (INDEXES, "device: cuda,", "failed"),
+        (INDEXES, "versions: '<2',", "failed"),
+        ("return x * float(x[0] * 0 + 2)", "", "failed"),  # fails in another way as well
+        ("return x * x", "", "fixed"),
+        ("return x * x", "device: cuda,", "passed"),
+    ],
+)
+def test_known_excuses_that_failure_and_no_other(result_of, body, narrowed, outcome):
+    known = f"known: [{{{narrowed} check: scalar_index, reason: upstream}}]"
+    assert result_of(case("c", body, keys=known)).outcome == outcome
+
+
+def test_strict_ignores_known_and_a_check_that_cannot_run_is_not_fixed(result_of):
+    text = case("c", INDEXES, keys="known: [{check: scalar_index, reason: upstream}]")
+    assert result_of(text, strict=True).outcome == "failed"
+    assert result_of(text, device="cpu").outcome == "passed"
+    assert result_of(text, "fuzz", fuzz=3).outcome == "known"
+
+
+def bug(body, caught_by="scalar_index", more=""):
+    return f"bugs: {{b: {{caught_by: {caught_by}, {more} code: 'def f(x): {body}'}}}}"
+
+
+@pytest.mark.parametrize(
+    ("body", "keys", "outcome", "reason"),
+    [
+        ("return x * x", bug(INDEXES), "passed", "caught by scalar_index"),
+        ("return x * x", bug(INDEXES, "[device, scalar_index]"), "passed", "caught by"),
+        ("return x * x", bug("return x * x"), "failed", "not caught"),
+        ("return x * x", bug(INDEXES, "device"), "failed", "not caught"),
+        (INDEXES, bug(INDEXES), "failed", "without the bug"),
+        ("raise KeyError", bug(INDEXES), "failed", "without the bug"),
+        ("return x * x", bug("return 1 / 0", "error", "match: Zero,"), "passed", "caught by"),
+        ("return x * x", bug("return typo", "error", "match: Zero,"), "failed", "not caught"),
+    ],
+)
+def test_a_bug_must_be_caught_with_it_and_only_with_it(result_of, body, keys, outcome, reason):
+    result = result_of(case("c", body, keys=keys), "bug")
+    assert (result.outcome, reason in result.reason) == (outcome, True), result
+
+
+def test_a_bug_that_needs_a_device_is_skipped_on_the_cpu(result_of):
+    assert result_of(case("c", keys=bug(INDEXES)), "bug", device="cpu").outcome == "skipped"
+
+
+def test_a_module_that_raises_as_it_loads_is_an_error_at_its_line(result_of):
+    (found,) = result_of(case("c", setup="import no_such_module\n")).findings
+    assert (found.check, found.line, found.text) == ("error", 7, "import no_such_module")
+
+
+def test_skipping_a_check_cannot_excuse_a_run_that_raised(result_of):
+    mixes = "import numpy; return x * numpy.ones(3)"
+    assert result_of(case("c", mixes)).checks["device"] == "failed"
+    assert result_of(case("c", mixes, keys="skip: {device: why}")).checks["error"] == "failed"
+    assert result_of(case("c", mixes, keys="skip: {device: a, error: b}")).outcome == "failed"
