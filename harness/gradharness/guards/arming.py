@@ -51,9 +51,8 @@ def _silent_guards(backend: Backend) -> list[GuardName]:
     values = np.zeros(2, np.float32)
     with isolated(Recorder()):
         on_device = backend.put(Leaf("x", values, "float32"))
-        on_host = backend.put(Leaf("x", values, "float32", place="host"))
     with isolated(Recorder()) as recorder:
         float(on_device[0])
-        backend.xp.asarray(on_host, device=backend.accelerator)
+        backend.xp.asarray(values, device=backend.accelerator)
     fired = {event.check for event in recorder.events}
     return [guard for guard in GUARDS if guard not in fired]
