@@ -98,8 +98,19 @@ class JaxBackend(Containers, Backend):
         return lambda arrays: jax.vmap(lambda rows: list(f(rows)))(list(arrays))
 
     def compile(self, f: FlatFunction) -> FlatFunction:
-        compiled = jax.jit(lambda arrays: list(f(arrays)))
+        def function(arrays: Arrays) -> Arrays:
+            return list(f(arrays))
+
+        function.__name__ = settings.OPTIMISED
+        compiled = jax.jit(function)
         return lambda arrays: compiled(list(arrays))
+
+    def stage(self, f: FlatFunction) -> FlatFunction:
+        if not settings.can_hasten(self._sides):
+            return f
+        from gradharness.backends.jax.staging import Staged
+
+        return Staged(self._sides, f)
 
     def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
         return counting.count_operations(f, primals)

@@ -1,7 +1,6 @@
 """Hooks for `host_read` and `transfer`: values that cross between the host and the device."""
 
 import functools
-import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,27 +14,18 @@ from jax._src import debugging, dispatch, pjit, source_info_util
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 
-from gradharness.backends.jax.callers import jax_frames, module_of, site_of
-from gradharness.backends.jax.devices import Sides, concrete, is_numpy
+from gradharness.backends.jax.callers import jax_frames, site_of
+from gradharness.backends.jax.calls import gave, gave_host_values, operation_name
+from gradharness.backends.jax.devices import Sides, is_numpy
 from gradharness.backends.jax.marks import RuleReport, Sighting, mark_p
 from gradharness.backends.jax.programs import CALLBACKS, news_in
 from gradharness.guards.patching import patched
 from gradharness.guards.recorder import listeners, quiet
 from gradharness.names import GuardName
+from gradharness.sites import Site
 from gradharness.trees import Array
 
 _DLPACK_CPU = 1
-_AS_WRITTEN = {
-    "__array__": "np.asarray(x)",
-    "__getitem__": "x[...]",
-    "_getitem": "x[...]",
-    "__index__": "using x as an integer",
-    "__reduce__": "pickling",
-    "cache_miss": "an operation",
-    "_item": "x.item()",
-    "tobytes": "x.tobytes()",
-    "tolist": "x.tolist()",
-}
 
 
 class _LastCall(threading.local):
@@ -65,6 +55,7 @@ class Crossings:
         yield patched(ArrayImpl, "_value", lambda value: property(self._read(value.fget)))
         yield patched(ArrayImpl, "__dlpack__", self._exported)
         yield patched(dispatch, "_batched_device_put_impl", self._put)
+        yield patched(pxla, "batched_device_put", self._assembled)
         yield patched(mark_p, "impl", lambda _: self._marked)
         for primitive in (debugging.debug_callback_p, debugging.debug_print_p):
             yield patched(primitive, "impl", functools.partial(self._printed, primitive.name))
@@ -117,6 +108,7 @@ class Crossings:
         def hook(*arrays: Any, **params: Any) -> Any:
             with self._last.as_one():
                 copies = original(*arrays, **params)
+            self._sides().note_births(copies)
             if listeners():
                 for array, copy in zip(arrays, copies, strict=True):
                     self._carried([array], self._on_device(copy))
@@ -124,10 +116,20 @@ class Crossings:
 
         return hook
 
+    def _assembled(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def hook(aval: Any, sharding: Any, shards: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._last.as_one():
+                array = original(aval, sharding, shards, *args, **kwargs)
+            self._carried(shards, self._on_device(array))
+            return array
+
+        return hook
+
     def _executed(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def hook(*arrays: Any, jaxpr: Any, **params: Any) -> Any:
             with self._last.as_one():
                 returned = original(*arrays, jaxpr=jaxpr, **params)
+            self._sides().note_births(returned[0])
             if listeners():
                 self._ran(jaxpr, arrays, returned[0], returned[1])
             return returned
@@ -152,64 +154,30 @@ class Crossings:
     def _carried(self, arrays: Sequence[Any], to_device: bool) -> None:
         """Tell of the arrays that had to cross to be used on this side."""
         for array in arrays:
-            if isinstance(array, jax.Array):
-                crossed = self._on_device(array) != to_device and bool(array.ndim or not to_device)
+            if not (isinstance(array, jax.Array) or is_numpy(array)) or not array.size:
+                continue
+            if self._on_device(array) == to_device or (to_device and not array.ndim):
+                continue
+            if is_numpy(array):
+                if gave_host_values():
+                    self._tell("transfer")
             else:
-                crossed = to_device and is_numpy(array) and array.ndim > 0 and _user_gave_numpy()
-            if crossed and array.size:
-                self._tell("transfer")
+                # What JAX makes for its own use starts on the default device and follows the data.
+                own = not array.committed and not gave(array)
+                self._tell("transfer", note=own)
 
-    def _tell(self, check: GuardName) -> None:
+    def _tell(self, check: GuardName, *, note: bool = False) -> None:
         if self._last.depth or not listeners():
             return
         frames = list(jax_frames())
         site = _current_site() if check == "transfer" else None
-        sighting = Sighting(check, _operation(frames, check), site)
+        sighting = Sighting(check, operation_name(frames, check), site, note)
         key = (frames[-1], sighting) if frames else None
         if key is None or key != self._last.key:
             self._last.key = key
             sighting.tell()
 
 
-def _current_site() -> Any:
+def _current_site() -> Site | None:
     """In a backward pass, this is the line of the forward operation."""
     return site_of(source_info_util.current().traceback)
-
-
-def _operation(frames: Sequence[FrameType], check: GuardName) -> str:
-    named = [frame for frame in frames if module_of(frame) != "jax._src.traceback_util"]
-    if not named:
-        return "reading an array"
-    name = named[-1].f_code.co_name
-    if check == "transfer" and name not in ("array", "asarray", "device_put", "from_dlpack"):
-        put = any(frame.f_code.co_name == "bind" and _binds_put(frame) for frame in frames)
-        return "device_put" if put else "using a host array with a device array"
-    return _AS_WRITTEN.get(name) or f"{name.strip('_')}(x)"
-
-
-def _binds_put(frame: FrameType) -> bool:
-    return frame.f_locals.get("self") is dispatch.device_put_p
-
-
-def _user_gave_numpy() -> bool:
-    """JAX uploads small tables of its own making, which are no more the user's than a scalar."""
-    frames = list(jax_frames())
-    if not frames or frames[-1].f_code.co_name in ("array", "asarray"):
-        return True
-    call = inspect.getargvalues(frames[-1])
-    given = [call.locals.get(name) for name in (*call.args, call.varargs, call.keywords) if name]
-    return _holds_numpy(given, indexing="getitem" in frames[-1].f_code.co_name)
-
-
-def _holds_numpy(given: Any, *, indexing: bool) -> bool:
-    for leaf in jax.tree.leaves(given):
-        if type(leaf).__name__ == "_IndexUpdateRef":
-            return _holds_numpy([leaf.array, leaf.index], indexing=True) or _holds_numpy(
-                [x for x in jax.tree.leaves(given) if x is not leaf], indexing=False
-            )
-        value = concrete(leaf)
-        if is_numpy(value) and value.ndim:
-            return True
-    return indexing and any(
-        isinstance(entry, list) for index in given if isinstance(index, tuple) for entry in index
-    )

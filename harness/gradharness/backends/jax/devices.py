@@ -2,8 +2,10 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -23,6 +25,10 @@ class Sides:
     device: Device
     accelerator: Any
     host: Any
+    # By id, the uncommitted arrays that were put on the host on purpose, while that was watched.
+    _born_on_host: WeakValueDictionary[int, Array] = field(
+        default_factory=WeakValueDictionary, compare=False
+    )
 
     def at(self, place: Place) -> Any:
         return self.host if place == "host" else self.accelerator
@@ -38,18 +44,22 @@ class Sides:
             return ArrayInfo(shape, dtype, None if value is None else "cpu")
         return ArrayInfo(shape, dtype, self._name(value), value.committed)
 
-    def name_of(self, sharding: Any) -> str:
-        device = min(sharding.device_set, key=lambda device: device.id)
-        if self.device == "sim" and device == self.accelerator:
-            return "sim"
-        on_host = device.platform == "cpu" or "host" in (sharding.memory_kind or "")
-        return "cpu" if on_host else f"cuda:{device.id}"
+    def note_births(self, arrays: Iterable[Any]) -> None:
+        if self.device == "sim" and jax.config.jax_default_device in (self.host, "cpu"):
+            self._born_on_host.update((id(a), a) for a in arrays if isinstance(a, jax.Array))
 
     def _name(self, value: Array) -> str:
-        # An array that was made with no device in mind, before the simulated one became the
-        # default, would have been made on the GPU.
-        adopted = self.device == "sim" and jax.config.jax_default_device == self.accelerator
-        return "sim" if adopted and not value.committed else self.name_of(value.sharding)
+        device = min(value.sharding.device_set, key=lambda device: device.id)
+        if "host" in (value.sharding.memory_kind or ""):
+            return "cpu"
+        if self.device == "sim" and (device == self.accelerator or self._adopts(value)):
+            return "sim"
+        return "cpu" if device.platform == "cpu" else f"cuda:{device.id}"
+
+    def _adopts(self, value: Array) -> bool:
+        """An array made earlier with no device in mind would have been made on the GPU."""
+        simulating = jax.config.jax_default_device == self.accelerator
+        return simulating and not value.committed and id(value) not in self._born_on_host
 
 
 def concrete(array: Array) -> Array | None:

@@ -7,11 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax._src import api_util, core, source_info_util
 
-from gradharness.backends.jax import autodiff
 from gradharness.backends.jax.devices import Sides, concrete, is_numpy
 from gradharness.backends.jax.marks import PERMIT, RuleReport, Sighting, mark
 from gradharness.dtypes import is_inexact
@@ -56,7 +54,7 @@ def _is_the_users(rule: Any) -> bool:
     while isinstance(rule, functools.partial):
         rule = rule.func
     module = getattr(rule, "__module__", None) or ""
-    return module != autodiff.__name__ and module.partition(".")[0] != "jax"
+    return module.partition(".")[0] not in ("gradharness", "jax")
 
 
 @contextmanager
@@ -162,5 +160,5 @@ def _space(sides: Sides, leaf: Any, expected: ArrayInfo) -> ArrayInfo | None:
     if isinstance(leaf, jax.Array) or is_numpy(leaf):
         return sides.describe(leaf)
     if isinstance(leaf, np.number):
-        return ArrayInfo((), str(jnp.result_type(leaf)), None)
+        return ArrayInfo((), str(jax.dtypes.canonicalize_dtype(leaf.dtype)), None)
     return ArrayInfo((), expected.dtype, None) if isinstance(leaf, int | float | complex) else None

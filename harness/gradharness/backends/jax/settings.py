@@ -8,11 +8,22 @@ import jax.experimental
 
 from gradharness.backends.jax.devices import Sides
 
+OPTIMISED = "gradharness_optimised"  # a function of this name is compiled as the user's would be
+
+
+def can_hasten(sides: Sides) -> bool:
+    """Speed needs private interfaces, and "cpu" has to work on any release, old or new."""
+    return sides.device != "cpu" or (0, 10) <= jax.__version_info__ < (0, 12)
+
 
 @contextmanager
 def evaluating(sides: Sides, *, wide: bool) -> Iterator[None]:
     with _settings_restored(), ExitStack() as stack:
         stack.enter_context(jax.default_device(sides.accelerator))
+        if can_hasten(sides):
+            from gradharness.backends.jax.compiling import quickly
+
+            stack.enter_context(quickly())
         if wide:
             enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
             stack.enter_context(enable_x64(True))

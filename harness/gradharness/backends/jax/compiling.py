@@ -1,0 +1,98 @@
+"""Compiling small programs quickly, and each only once.
+
+A check runs a program a handful of times, so compiling it is nearly all of the cost.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import jax
+from jax._src import compilation_cache, compiler
+from jax._src.lib.mlir import ir
+
+from gradharness.backends.jax.executables import Executables
+from gradharness.backends.jax.settings import OPTIMISED
+from gradharness.guards.patching import patched
+from gradharness.guards.recorder import quiet
+
+SMALL = 2**16  # elements; with more, unoptimised code costs more than optimising it
+
+_UNOPTIMISED = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+_ALWAYS = {
+    "xla_allow_excess_precision": False,  # A staged function must round wherever an eager one does.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+}
+_unknown_options: set[str] = set()  # They come and go with XLA's releases.
+
+# Part of the key of every cache in JAX, so the user's own calls never get a program made here.
+_OURS = jax.make_user_context(False)
+
+_executables = Executables()
+_lock = threading.Lock()
+_users = 0
+_installed = ExitStack()
+
+
+@contextmanager
+def quickly() -> Iterator[None]:
+    """Applies to this thread alone."""
+    global _users
+    with _lock:
+        if not _users:
+            _installed.enter_context(patched(compiler, "compile_or_get_cached", _hook))
+        _users += 1
+    try:
+        with _OURS(True):
+            yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _installed.close()
+
+
+def _hook(original: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        with quiet():
+            return (_compile if _OURS.value else original)(*args, **kwargs)
+
+    return hook
+
+
+def _compile(
+    client: Any, module: Any, devices: Any, options: Any, callbacks: Any, targets: Any, *_: Any
+) -> Any:
+    def build() -> Any:
+        return compiler.backend_compile_and_load(client, module, targets, options, callbacks)
+
+    users_own = options.env_option_overrides
+    while True:
+        ours = {k: v for k, v in _options_for(module).items() if k not in _unknown_options}
+        options.env_option_overrides = list((ours | dict(users_own)).items())
+        try:
+            if callbacks:  # Their addresses are written into the program.
+                return build()
+            key = compilation_cache.get_cache_key(module, devices, options, client)
+            return _executables.get(key, client, targets, options, build)
+        except jax.errors.JaxRuntimeError as error:
+            refused = {name for name in ours if f"compile option: '{name}'" in str(error)}
+            if not refused:
+                raise
+            _unknown_options.update(refused)
+
+
+def _options_for(module: Any) -> dict[str, Any]:
+    if OPTIMISED in str(module.operation.attributes["sym_name"]):
+        return {}
+    main = ir.SymbolTable(module.operation)["main"].type
+    shapes = [getattr(tensor, "shape", ()) for tensor in (*main.inputs, *main.results)]
+    return _ALWAYS | (_UNOPTIMISED if sum(map(math.prod, shapes)) <= SMALL else {})
