@@ -1,15 +1,147 @@
-"""The HTML report."""
+"""The report as one HTML file. Python writes what is seen at once; scripts add the details."""
 
-from html import escape
+import base64
+import gzip
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from gradharness.report.baseline import Comparison
-from gradharness.report.text import explain
-from gradharness.report.verdict import item_name, verdict_of
-from gradharness.results import Run
+from markupsafe import Markup
+
+from gradharness.advice import ADVICE
+from gradharness.report.baseline import Change, Comparison
+from gradharness.report.markup import tag
+from gradharness.report.matrix import Matrix, Row, address, failing, lay_out
+from gradharness.report.overview import render_header, render_overview
+from gradharness.report.storage import to_plain
+from gradharness.report.table import render_table
+from gradharness.report.verdict import MARKS, failed_checks, item_name, verdict_of
+from gradharness.results import Result, Run
+
+_ASSETS = Path(__file__).parent / "assets"
+_SCRIPTS = ("dom.js", "charts.js", "detail.js", "filters.js", "main.js")
+_FLAGS = {
+    "failing": "Failing",
+    "disagree": "Backends disagree",
+    "devices": "sim ≠ cuda",
+    "changed": "Changed",
+}
 
 
 def render_page(run: Run, comparison: Comparison | None) -> str:
-    lines = [str(verdict_of(run)), *(comparison.lines() if comparison else []), *run.problems]
-    lines += [f"{item_name(result)}: {explain(result)}" for result in run.results]
-    text = escape("\n\n".join(lines))
-    return f'<!doctype html><meta charset="utf-8"><title>gradharness</title><pre>{text}</pre>'
+    matrix, verdict = lay_out(run), verdict_of(run)
+    present = [c for c in comparison.changes if c.kind != "gone"] if comparison else []
+    changes = {address(change.result): change for change in present}
+    data = {
+        "rows": _rows(matrix, changes),
+        "advice": {check: advice._asdict() for check, advice in ADVICE.items()},
+        "marks": MARKS,
+        "seed": str(run.environment.seed or ""),
+        "bumped": list(_bumped(comparison)) if comparison else [],
+    }
+    script = "".join(map(_asset, _SCRIPTS))
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_policy(script)),
+        tag("link", rel="icon", href="data:,"),
+        tag("title", f"{verdict.headline} · gradharness"),
+        tag("style", Markup(_asset("report.css"))),
+    )
+    cases = tag(
+        "section.crowded" if len(matrix.columns) > 4 else "section",
+        _filters(run, has_baseline=comparison is not None),
+        tag("div.scroller", render_table(matrix, changes)),
+        tag("p", "No case matches.", id="nothing", hidden=""),
+        id="cases",
+    )
+    body = tag(
+        "body",
+        render_header(run, verdict, comparison),
+        tag("main", render_overview(run, matrix, comparison, changes), cases),
+        tag("aside", id="detail", aria_label="Result", tabindex=-1, hidden=""),
+        tag("script", _packed(data), id="data", type="application/gzip"),
+        tag("script", Markup(script), type="module"),
+    )
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _asset(name: str) -> str:
+    return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+def _policy(script: str) -> str:
+    """The browser itself refuses every request, and any script but ours."""
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+
+
+def _filters(run: Run, has_baseline: bool) -> Markup:
+    devices = {(result.backend, result.device) for result in run.results}
+    useful = {
+        "changed": has_baseline,
+        "devices": any((backend, "sim") in devices for backend, d in devices if d == "cuda"),
+    }
+    return tag(
+        "form",
+        tag("input", type="search", name="q", placeholder="Search  ( / )", aria_label="Search"),
+        (
+            tag("label", tag("input", type="checkbox", name=flag), label)
+            for flag, label in _FLAGS.items()
+            if useful.get(flag, True)
+        ),
+        tag("select", tag("option", "Any check", value=""), name="check", aria_label="Check"),
+        tag("select", tag("option", "Any tag", value=""), name="tag", aria_label="Tag"),
+        tag("output", id="shown"),
+        id="filters",
+        role="search",
+        hidden="",
+    )
+
+
+def _rows(matrix: Matrix, changes: Mapping[str, Change]) -> object:
+    def described(result: Result) -> object:
+        change = changes.get(address(result))
+        return to_plain(result) | {
+            "name": item_name(result),
+            "address": address(result),
+            "failed": failed_checks(result),
+            "change": change
+            and {"kind": change.kind, "was": change.before and change.before.outcome},
+        }
+
+    return [
+        {
+            "case": to_plain(row.case),
+            "flags": list(_flags(row, changes)),
+            "cells": [list(map(described, row.cells.get(c, ()))) for c in matrix.columns],
+        }
+        for row in matrix.rows
+    ]
+
+
+def _bumped(comparison: Comparison) -> Iterator[object]:
+    """The releases to bisect between. An index knows no build's label, such as +cpu."""
+    for version in comparison.versions:
+        before, after = ((text or "").partition("+")[0] for text in (version.before, version.after))
+        if before and after and before != after:
+            yield {"name": version.name, "before": before, "after": after}
+
+
+def _flags(row: Row, changes: Mapping[str, Change]) -> Iterator[str]:
+    if failing(row.results):
+        yield "failing"
+    if row.backends_disagree():
+        yield "disagree"
+    if row.device_disagreements():
+        yield "devices"
+    if any(address(result) in changes for result in row.results):
+        yield "changed"
+
+
+def _packed(data: object) -> str:
+    """Compressed, for results are much alike; and no text in Base64 can end its element."""
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()

@@ -1,0 +1,74 @@
+// Pictures of a result: where an array is wrong, how work grows, and what each pass did.
+
+const GUARDS = { scalar_index: "◆", host_read: "●", transfer: "⇄" };
+
+function times(error) {
+  if (error > 1e300) return "not finite";
+  return `${Number(error.toPrecision(2)).toLocaleString("en")} × the tolerance`;
+}
+
+function heatMap({ errors, origin }, leaf) {
+  const worst = errors.flat().reduce((a, b) => Math.max(a, b ?? 0), 0);
+  const scale = Math.log(Math.min(Math.max(worst, 10), 1e6));
+  const indexOf = (row, column) =>
+    origin.map((start, axis) => start + ([column, row][origin.length - 1 - axis] ?? 0));
+
+  const square = (error, row, column) => {
+    const kind = error === null ? "unjudged" : error > 1 ? "wrong" : "right";
+    const said = error === null ? "not judged" : times(error);
+    const title = `${leaf ?? ""}[${indexOf(row, column).join(", ")}]: ${said}`;
+    const element = el(`span.${kind}`, { title }, kind === "wrong" && "✕");
+    if (kind === "wrong") element.style.opacity = 0.5 + 0.5 * Math.min(Math.log(error) / scale, 1);
+    return element;
+  };
+  const squares = errors.map((values, row) => values.map((e, column) => square(e, row, column)));
+  const wrong = errors.flat().filter((error) => error > 1).length;
+  const caption = `${wrong} of the ${errors.flat().length} elements from [${origin.join(", ")}] on are wrong; the worst is ${times(worst)}.`;
+  const grid = el("div.heat", { role: "img", ariaLabel: caption }, squares);
+  grid.style.setProperty("--columns", errors[0]?.length ?? 1);
+  const hatched = errors.flat().includes(null) && " Hatched ones were not judged.";
+  return el("figure", {}, grid, el("figcaption", {}, caption, hatched));
+}
+
+function growthChart({ dim, sizes, operations }) {
+  const most = Math.max(...operations, 1);
+  const rows = sizes.map((size, i) => {
+    const bar = el("span.bar");
+    bar.style.width = `${(75 * operations[i]) / most}%`;
+    return [el("span", {}, `${dim} = ${size}`), el("span", {}, bar, operations[i])];
+  });
+  return el("figure", {}, el("div.growth", {}, rows), el("figcaption", {}, `Operations against ${dim}.`));
+}
+
+function timeline(result) {
+  const watched = Object.keys(GUARDS).some((guard) => ["passed", "failed"].includes(result.checks[guard]));
+  if (!watched && !result.events.length) return null;
+
+  const step = (event) => {
+    const guilty = !event.note && result.checks[event.check] === "failed";
+    const standing = event.note ? "a note" : !guilty && "allowed";
+    const place = event.file && `${event.file}:${event.line}`;
+    return el(
+      guilty ? "li.guilty" : "li",
+      {},
+      el("b", {}, `${GUARDS[event.check]} ${event.check}`),
+      " ",
+      el("code", {}, event.operation),
+      event.count > 1 && ` × ${event.count.toLocaleString("en")}`,
+      el("small", {}, [place, standing].filter(Boolean).join(" · ")),
+    );
+  };
+  const lane = (phase) => {
+    const events = result.events.filter((event) => event.phase === phase);
+    const driver = result.audit?.[phase];
+    return el(
+      "div",
+      {},
+      el("h4", {}, phase),
+      el("ol", {}, events.length ? events.map(step) : el("li.quiet", {}, "no read or transfer seen")),
+      driver &&
+        el("small", {}, `driver: ${counted(driver.kernels, "kernel")}, ${driver.device_to_host} to the host, ${driver.host_to_device} to the device`),
+    );
+  };
+  return section("Timeline", el("div.timeline", {}, lane("forward"), lane("backward")));
+}

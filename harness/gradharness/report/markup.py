@@ -1,0 +1,37 @@
+"""Building HTML in which every string is text, unless it is already `Markup`."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from markupsafe import Markup, escape
+
+from gradharness.report.verdict import MARKS
+from gradharness.results import Outcome
+
+Content: TypeAlias = "str | Iterable[Content] | None"
+
+_VOID = frozenset({"input", "link", "meta"})
+
+
+def tag(selector: str, *children: Content, **attributes: str | int | None) -> Markup:
+    """`tag("a.cell", "text", aria_label=...)`. An attribute that is None is left out."""
+    name, *classes = selector.split(".")
+    pairs = {"class": " ".join(classes) or None, **attributes}
+    written = "".join(
+        f' {key.replace("_", "-")}="{escape(value)}"'
+        for key, value in pairs.items()
+        if value is not None
+    )
+    start = f"<{name}{written}>"
+    return Markup(start if name in _VOID else f"{start}{_joined(children)}</{name}>")
+
+
+def badge(outcome: Outcome, text: str | None = None) -> Markup:
+    return tag(f"span.badge.{outcome}", f"{MARKS[outcome]} {text or outcome}")
+
+
+def _joined(content: Content) -> str:
+    """With spaces, so that the page still reads where a server strips its styles."""
+    if isinstance(content, str):
+        return escape(content)
+    return " ".join(filter(None, map(_joined, content or ())))

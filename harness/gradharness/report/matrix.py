@@ -1,0 +1,131 @@
+"""Results laid out as cases by backends."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import NamedTuple, TypeVar, get_args
+
+from gradharness.names import BACKENDS
+from gradharness.report.verdict import FAILING, failed_checks, gravity, item_name
+from gradharness.results import CaseInfo, Kind, Result, Run
+
+K = TypeVar("K", bound=Hashable)
+
+NOWHERE = "none"  # the device of an item that was skipped before its backend was loaded
+
+
+class Column(NamedTuple):
+    backend: str
+    device: str
+    machine: int | None  # None unless several machines ran the same item on this device
+
+
+@dataclass(frozen=True)
+class Row:
+    case: CaseInfo
+    cells: dict[Column, list[Result]]  # each with the example first, then fuzzing, then the bugs
+
+    @property
+    def folder(self) -> str:
+        return PurePosixPath(self.case.file).parent.as_posix()
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for cell in self.cells.values() for result in cell]
+
+    def backends_disagree(self) -> bool:
+        items = _grouped(_decided(self.results), lambda result: (result.kind, result.bug))
+        return any(
+            _holds(a) != _holds(b) and a.backend != b.backend
+            for results in items.values()
+            for a in results
+            for b in results
+        )
+
+    def device_disagreements(self) -> list[list[Result]]:
+        """The results of each item on which the simulated device and the real one differ."""
+        guarded = (result for result in _decided(self.results) if result.device in ("sim", "cuda"))
+        return [
+            results
+            for results in _grouped(guarded, item_name).values()
+            if len({result.device for result in results}) > 1
+            and len({(_holds(result), *failed_checks(result)) for result in results}) > 1
+        ]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    columns: list[Column]
+    rows: list[Row]  # by folder, then as in their files
+
+
+def lay_out(run: Run) -> Matrix:
+    column_of = _columns(run.results)
+    rows = []
+    for name, results in _grouped(run.results, _case_name).items():
+        file = results[0].id.partition("::")[0] if "::" in results[0].id else ""
+        case = run.cases.get(name) or CaseInfo(name=name, title="", file=file, line=1, text="")
+        in_order = sorted(results, key=lambda r: (get_args(Kind).index(r.kind), gravity(r)))
+        rows.append(Row(case, _grouped(in_order, column_of)))
+    rows.sort(key=lambda row: (row.folder, row.case.file, row.case.line, row.case.name))
+    return Matrix(sorted({column for row in rows for column in row.cells}, key=_position), rows)
+
+
+def spokesman(cell: list[Result]) -> Result:
+    """The gravest result; but a bug that was caught does not make a skipped example pass."""
+    gravest = min(cell, key=gravity)
+    return cell[0] if gravest.outcome == "passed" else gravest
+
+
+def address(result: Result) -> str:
+    """What a link calls a result. It is the same from run to run."""
+    machine = f"@{result.machine + 1}" if result.machine else ""
+    return f"{item_name(result)}@{result.device}{machine}"
+
+
+def failing(results: Iterable[Result]) -> list[Result]:
+    return [result for result in results if result.outcome in FAILING]
+
+
+def _columns(results: list[Result]) -> Callable[[Result], Column]:
+    placed = [result for result in results if result.device != NOWHERE]
+    homes = {(result.backend, result.machine): result.device for result in reversed(placed)}
+    contested = {
+        (twins[0].backend, twins[0].device)
+        for twins in _grouped(placed, lambda r: (item_name(r), r.device)).values()
+        if len({twin.machine for twin in twins}) > 1
+    }
+
+    def column_of(result: Result) -> Column:
+        backend, device, machine = result.backend, result.device, result.machine
+        if device == NOWHERE:
+            device = homes.get((backend, machine), NOWHERE)
+        return Column(backend, device, machine if (backend, device) in contested else None)
+
+    return column_of
+
+
+def _position(column: Column) -> tuple[int, str, bool, str, int]:
+    backend, device, machine = column
+    rank = BACKENDS.index(backend) if backend in BACKENDS else len(BACKENDS)
+    return rank, backend, device != "sim", device, machine or 0
+
+
+def _case_name(result: Result) -> str:
+    return result.case or item_name(result).rsplit("[", 1)[0]
+
+
+def _decided(results: Iterable[Result]) -> list[Result]:
+    return [result for result in results if result.outcome not in ("skipped", "inconclusive")]
+
+
+def _holds(result: Result) -> bool:
+    return result.outcome in ("passed", "fixed")
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], K]) -> dict[K, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return dict(groups)

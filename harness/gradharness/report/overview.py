@@ -1,0 +1,196 @@
+"""What the page says around the matrix: the verdict, the machines, and what needs a look."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from markupsafe import Markup
+
+from gradharness.names import BACKENDS
+from gradharness.report.baseline import Change, Comparison
+from gradharness.report.markup import Content, badge, tag
+from gradharness.report.matrix import Matrix, address, failing
+from gradharness.report.table import link_to
+from gradharness.report.verdict import Verdict, failed_checks, item_name
+from gradharness.results import Environment, Finding, Outcome, Result, Run
+
+# The rest is a click away, in the matrix.
+_ENTRIES = 300
+_FINDINGS = 5
+_CHARACTERS = 400
+
+_MEANINGS: dict[Outcome, str] = {
+    "passed": "every check held, or the bug was caught",
+    "failed": "a check failed, or a bug was not caught",
+    "fixed": "marked known, yet it passed: fails the run",
+    "known": "failed only as the case says it does",
+    "inconclusive": "the reference could not decide: not verified",
+    "skipped": "did not run",
+}
+
+
+def render_header(run: Run, verdict: Verdict, comparison: Comparison | None) -> Markup:
+    machines = run.machines or [run.environment]
+    return tag(
+        f"header.run-{verdict.state}",
+        tag(
+            "div.verdict",
+            tag("h1", verdict.headline),
+            (badge(outcome, f"{n:,} {outcome}") for outcome, n in verdict.counts.items()),
+            tag("span.since", f"since the baseline: {comparison.tally()}") if comparison else None,
+            tag("span.brand", "gradharness"),
+        ),
+        (
+            tag("p.machine", tag("b", f"#{number}") if run.machines else None, _facts(machine))
+            for number, machine in enumerate(machines, 1)
+        ),
+    )
+
+
+def render_overview(
+    run: Run, matrix: Matrix, comparison: Comparison | None, changes: Mapping[str, Change]
+) -> Markup:
+    results = [result for row in matrix.rows for result in row.results]
+    regressed = {key for key, change in changes.items() if change.kind == "regressed"}
+
+    def entries(chosen: Iterable[Result]) -> list[Content]:
+        return [_entry(result, changes.get(address(result))) for result in chosen]
+
+    def having(outcome: Outcome) -> list[Content]:
+        return entries(result for result in results if result.outcome == outcome)
+
+    failures = failing(results)
+    return tag(
+        "aside",
+        _section("Problems", [tag("li", tag("pre", problem)) for problem in run.problems]),
+        _versions(comparison) if comparison else None,
+        _section("Regressed", entries(r for r in failures if address(r) in regressed)),
+        _section(
+            "Other failures" if regressed else "Failures",
+            entries(r for r in failures if address(r) not in regressed),
+        ),
+        _section(
+            "sim and cuda disagree",
+            [_disagreement(item) for row in matrix.rows for item in row.device_disagreements()],
+        ),
+        _other_changes(comparison) if comparison else None,
+        _section("Inconclusive", having("inconclusive")),
+        _section("Notices", [tag("li", notice) for notice in run.notices]),
+        _section("Known failures", having("known")),
+        _legend(),
+        _packages(run.machines or [run.environment]),
+        id="overview",
+        aria_label="Overview",
+    )
+
+
+def _facts(machine: Environment) -> Iterator[Markup]:
+    yield tag("b", machine.gpu or "no GPU")
+    frameworks = (
+        f"{name} {version}"
+        for name, version in machine.packages.items()
+        if name.partition("-cuda")[0] in BACKENDS and not name.endswith(("plugin", "pjrt"))
+    )
+    started = machine.started and machine.started.replace("T", " ").replace("+00:00", " UTC")
+    facts = [*frameworks, f"Python {machine.python}", machine.platform, f"seed {machine.seed}"]
+    yield from (tag("span", fact) for fact in (*facts, started) if fact)
+
+
+def _section(title: str, entries: Sequence[Content]) -> Markup | None:
+    if not entries:
+        return None
+    more = len(entries) - _ENTRIES
+    return tag(
+        "section",
+        tag("h2", title, tag("small", f"{len(entries):,}")),
+        tag("ul", entries[:_ENTRIES], tag("li", f"and {more:,} more") if more > 0 else None),
+    )
+
+
+def _entry(result: Result, change: Change | None) -> Iterator[Markup]:
+    """Lazy, as only the first few are shown. Without scripts, a cell's link leads to its id."""
+    more = len(result.findings) - _FINDINGS
+    yield tag(
+        "li",
+        _named(result),
+        tag("small", f"was {change.before.outcome}" if change.before else "new")
+        if change
+        else None,
+        tag("p", _cut(result.reason)) if result.reason else None,
+        map(_finding, result.findings[:_FINDINGS]),
+        tag("p", f"and {more:,} more") if more > 0 else None,
+        id=f"result={address(result)}",
+    )
+
+
+def _named(result: Result) -> Content:
+    name = tag("a", item_name(result), href=link_to(result))
+    return [badge(result.outcome), name, tag("small", f"on {result.device}")]
+
+
+def _finding(finding: Finding) -> Markup:
+    place = finding.file and f"{finding.file}:{finding.line or ''}".rstrip(":")
+    return tag(
+        "div.finding",
+        tag("p", tag("b", finding.check), _cut(finding.message)),
+        tag("small", f"{finding.phase} pass", place and f"at {place}"),
+        tag("code", _cut(finding.text)) if finding.text else None,
+    )
+
+
+def _disagreement(results: list[Result]) -> Markup:
+    lines = (tag("p", _named(result), ", ".join(failed_checks(result))) for result in results)
+    return tag("li", lines)
+
+
+def _versions(comparison: Comparison) -> Markup:
+    rows = [
+        tag("li", tag("b", version.name), f"{version.before or 'none'} → {version.after or 'none'}")
+        for version in comparison.versions
+    ]
+    unchanged = tag("li", "Same versions, GPU and seed.")
+    return tag(
+        "section",
+        tag("h2", "Environment since the baseline"),
+        tag("ul.versions", rows or unchanged),
+    )
+
+
+def _other_changes(comparison: Comparison) -> Iterator[Markup | None]:
+    def moved(change: Change) -> Iterator[Markup]:
+        was = change.before and tag("small", f"was {change.before.outcome}")
+        yield tag("li", _named(change.result), was)
+
+    def gone(change: Change) -> Iterator[Markup]:
+        yield tag("li", item_name(change.result), tag("small", f"was {change.result.outcome}"))
+
+    yield _section("Fixed", list(map(moved, comparison.of("fixed"))))
+    yield _section("Changed otherwise", list(map(moved, comparison.of("changed"))))
+    for title, entries in (
+        ("New", map(moved, comparison.of("new"))),
+        ("Gone", map(gone, comparison.of("gone"))),
+    ):
+        yield _section(title, list(entries))
+
+
+def _legend() -> Markup:
+    rows = [tag("li", badge(outcome), meaning) for outcome, meaning in _MEANINGS.items()]
+    dashed = tag("span.badge.passed.unreal", "dashed")
+    return tag(
+        "section",
+        tag("h2", "Legend"),
+        tag(
+            "ul.legend", rows, tag("li", dashed, "ran on a simulated device or the cpu, not a GPU")
+        ),
+    )
+
+
+def _packages(machines: Sequence[Environment]) -> Markup:
+    names = sorted({name for machine in machines for name in machine.packages})
+    rows = (
+        tag("tr", tag("td", name), (tag("td", m.packages.get(name, "none")) for m in machines))
+        for name in names
+    )
+    return tag("details", tag("summary", "All package versions"), tag("table.plain", rows))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}…"

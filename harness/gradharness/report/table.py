@@ -1,0 +1,94 @@
+"""The matrix as an HTML table, complete without scripts."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from urllib.parse import quote
+
+from markupsafe import Markup
+
+from gradharness.report.baseline import KINDS, Change
+from gradharness.report.markup import badge, tag
+from gradharness.report.matrix import NOWHERE, Column, Matrix, Row, address, failing, spokesman
+from gradharness.report.verdict import MARKS, counted, failed_checks
+from gradharness.results import Result
+
+DEVICES = {"sim": "simulated", "cuda": "cuda GPU", "cpu": "cpu, no guards", NOWHERE: "not run"}
+
+
+def link_to(result: Result) -> str:
+    return "#result=" + quote(address(result), safe="@[]", errors="backslashreplace")
+
+
+def render_table(matrix: Matrix, changes: Mapping[str, Change]) -> Markup:
+    """`changes` are by address."""
+    head = tag("tr", tag("th", "case", scope="col"), map(_heading, matrix.columns))
+    folders = [
+        _folder(folder, list(rows), matrix.columns, changes)
+        for folder, rows in groupby(matrix.rows, lambda row: row.folder)
+    ]
+    return tag("table", tag("thead", head), folders, id="matrix", aria_label="Cases by backend")
+
+
+def _heading(column: Column) -> Markup:
+    machine = None if column.machine is None else f"#{column.machine + 1}"
+    device = tag("small", DEVICES.get(column.device, column.device), machine)
+    return tag("th", column.backend, device, scope="col")
+
+
+def _folder(
+    folder: str, rows: list[Row], columns: list[Column], changes: Mapping[str, Change]
+) -> Markup:
+    broken = sum(bool(failing(row.results)) for row in rows)
+    heading = tag(
+        "th",
+        f"{folder}/",
+        tag("small", counted(len(rows), "case")),
+        badge("failed", f"{broken:,} failing") if broken else None,
+        scope="rowgroup",
+        colspan=len(columns) + 1,
+    )
+    return tag("tbody", tag("tr.folder", heading), (_row(row, columns, changes) for row in rows))
+
+
+def _row(row: Row, columns: list[Column], changes: Mapping[str, Change]) -> Markup:
+    flag = tag("span.flag", "sim ≠ cuda") if row.device_disagreements() else None
+    title = tag("small", row.case.title, title=row.case.title) if row.case.title else None
+    cells = (
+        tag("td", _cell(row.cells[column], changes) if column in row.cells else None)
+        for column in columns
+    )
+    return tag("tr.case", tag("th", row.case.name, flag, title, scope="row"), cells)
+
+
+def _cell(results: list[Result], changes: Mapping[str, Change]) -> Markup:
+    first = spokesman(results)
+    unreal = first.device in ("sim", "cpu") and first.outcome != "skipped"
+    kinds = {changes[key].kind for key in map(address, results) if key in changes}
+    change = next((kind for kind in KINDS if kind in kinds), None)
+    checks = ", ".join(failed_checks(first))
+    return tag(
+        f"a.cell.{first.outcome}{'.unreal' * unreal}",
+        tag("b", f"{MARKS[first.outcome]} {first.outcome}"),
+        tag("i", first.device) if unreal else None,
+        tag("small.checks", checks) if checks else None,
+        tag("small", _others(results)) if len(results) > 1 or first.kind != "example" else None,
+        tag(f"span.flag.is-{change}", change) if change else None,
+        href=link_to(first),
+        title=first.reason if first.outcome != "passed" else None,
+    )
+
+
+def _others(results: list[Result]) -> Iterator[Markup]:
+    """A mark for each of the cell's items that its first line does not speak for."""
+    first = spokesman(results)
+    if all(result.outcome == "skipped" for result in results):
+        return
+    for kind, group in groupby(results, lambda result: result.kind):
+        marks = [MARKS[result.outcome] for result in group]
+        if kind != "example" or first.kind != "example":
+            tally = (
+                f"{mark}{n if (n := marks.count(mark)) > 1 else ''}"
+                for mark in MARKS.values()
+                if mark in marks
+            )
+            yield tag("span", "bugs" if kind == "bug" and len(marks) > 1 else kind, tally)
