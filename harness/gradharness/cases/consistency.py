@@ -171,6 +171,8 @@ def _fuzz(case: Case) -> None:
     for key in ("layouts", "values", "dtypes", "containers"):
         if getattr(case.fuzz, key) == []:
             raise Fault("expected at least one", "fuzz", key)
+    if case.fuzz.dtypes and case.modules:
+        raise Fault("a module's dtype is set by its factory: use a matrix", "fuzz", "dtypes")
     for dtype in case.fuzz.dtypes or ():
         if "float" not in dtype and "complex" not in dtype:
             raise Fault(f"expected real or complex dtypes, got {dtype}", "fuzz", "dtypes")

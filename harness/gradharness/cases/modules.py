@@ -64,7 +64,8 @@ def _is_shadowed(name: str, module: object) -> bool:
         return False
     if spec.origin is None:  # A namespace package follows the path, but its modules do not.
         inner = (m for n, m in list(sys.modules.items()) if n.startswith(f"{name}."))
-        homes = {str(Path(m.__file__).parents[1]) for m in inner if getattr(m, "__file__", None)}
+        files = filter(None, (getattr(m, "__file__", None) for m in inner))
+        homes = {str(folder) for file in files for folder in Path(file).parents[1:2]}
         return bool(homes & _ever_added - set(_added))
     home = Path(spec.origin).parent
     if str(home.parent if spec.submodule_search_locations else home) not in _ever_added:

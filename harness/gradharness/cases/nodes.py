@@ -108,7 +108,7 @@ class _Composer:
 
     def document(self) -> Node | None:
         first = next((e for e in self._events if isinstance(e, events.NodeEvent)), None)
-        root = first and self._node(first, ())
+        root = None if first is None else self._node(first, ())
         for _ in self._events:  # What follows the document may still be a syntax error.
             pass
         return root

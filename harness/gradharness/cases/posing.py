@@ -15,7 +15,7 @@ from gradharness.cases import literals
 from gradharness.cases.consistency import fits
 from gradharness.cases.drawing import leaf_of
 from gradharness.cases.errors import Fault, Key
-from gradharness.cases.inputs import ArraySpec, ModuleSpec, Spec, StructSpec, rewritten, walk
+from gradharness.cases.inputs import ArraySpec, ModuleSpec, StructSpec, walk
 from gradharness.cases.modules import publish_source
 from gradharness.cases.schema import Case
 from gradharness.cases.sides import Side, snippets_on
@@ -37,14 +37,9 @@ def pose(case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> 
 
 def resized(case: Case, sizes: Mapping[str, int]) -> Case:
     """The case at other sizes, with every array drawn that has a `shape` to draw."""
-
-    def undo_value(_: str, spec: Spec) -> Spec:
-        drawable = isinstance(spec, ArraySpec) and spec.shape is not None
-        return spec.model_copy(update={"value": None}) if drawable else spec
-
     dims = case.dims | {n: case.dims[n].model_copy(update={"default": s}) for n, s in sizes.items()}
-    inputs = rewritten(case.inputs, undo_value)
-    return case.model_copy(update={"dims": dims, "inputs": inputs, "expect": None})
+    drawn = {path: {"value": None} for path, spec in case.arrays.items() if spec.shape is not None}
+    return case.with_arrays(drawn).model_copy(update={"dims": dims, "expect": None})
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,8 @@ class Poser:
     """Runs a case's code once, and then poses the case and any variant of its inputs."""
 
     def __init__(self, case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> None:
-        self.case, self.seed = case, seed if case.seed is None else case.seed
+        self.case, self.backend = case, backend
+        self.seed = seed if case.seed is None else case.seed
         trusted = backend
         if "numpy" in case.backends and backend.name != "numpy":
             trusted = get_backend("numpy", "cpu" if backend.device == "cpu" else "sim")
@@ -108,10 +104,11 @@ class Poser:
         # A backend keeps what it has compiled with the function, so functions are used again.
         structs = (s.struct for _, _, s in walk(variant.inputs) if isinstance(s, StructSpec))
         key = (*variant.sizes.values(), *structs)
-        self._frames[key] = self._frames.pop(key, None) or self._new_frame(variant)
+        frame = self._frames.pop(key) if key in self._frames else self._new_frame(variant)
+        self._frames[key] = frame
         if len(self._frames) > _FRAMES_KEPT:
             del self._frames[next(iter(self._frames))]
-        return self._frames[key]
+        return frame
 
     def _new_frame(self, variant: Case) -> _Frame:
         ours, theirs = self._subject, self._reference

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import (
@@ -35,13 +36,24 @@ from gradharness.cases.fields import (
     Shorthand,
     word,
 )
-from gradharness.cases.inputs import ArraySpec, Dim, Input, ModuleSpec, sizes_in, walk
+from gradharness.cases.inputs import (
+    ArraySpec,
+    Dim,
+    Input,
+    ModuleSpec,
+    Spec,
+    rewritten,
+    sizes_in,
+    walk,
+)
 from gradharness.cases.origin import Origin
 from gradharness.cases.sizes import dims_in
 from gradharness.cases.snippets import Snippet
 from gradharness.results import CaseInfo
 
-Pattern: TypeAlias = Literal["random", "zeros", "ties", "whole", "signed", "small", "large"]
+Pattern: TypeAlias = Literal[
+    "random", "zeros", "ties", "whole", "negative", "positive", "small", "large"
+]
 Container: TypeAlias = Literal["dict", "namedtuple", "dataclass", "list", "tuple"]
 _CodeKey: TypeAlias = Literal["default", names.BackendName]
 
@@ -258,6 +270,14 @@ class Case(Rules):
         )
         return self.fuzz.examples != 0 and bool(drawable)
 
+    def with_arrays(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
+        """The case with some keys changed in the arrays at these paths. Nothing is validated."""
+
+        def change(path: str, spec: Spec) -> Spec:
+            return spec.model_copy(update=changes[path]) if path in changes else spec
+
+        return self.model_copy(update={"inputs": rewritten(self.inputs, change)})
+
     def fuzzed_sizes(self, dim: str) -> range:
         own, span = self.dims[dim].sizes, self.fuzz.dims.get(dim) or Span()
         low = own.start if span.min is None else span.min
@@ -294,7 +314,7 @@ def json_schema() -> dict[str, Any]:
     case["required"].remove("name")
     case["properties"]["matrix"] = {"type": "null"}
     # A matrix may supply any key and put $variable for any value, so only the keys are checked.
-    keys = {key: {} for key in case["properties"]} | {"matrix": {"type": "object"}}
+    keys = dict.fromkeys(case["properties"], True) | {"matrix": {"type": "object"}}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "gradharness case",

@@ -1,0 +1,94 @@
+"""A case as the text of a case file."""
+
+import io
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import LiteralScalarString
+
+from gradharness.cases.schema import Case, Code
+
+_LAST = ("dims", "inputs", "code", "bugs", "expect")
+
+
+def write_case(case: Case) -> str:
+    """Loading the text gives the same case, but for where it was written."""
+    data = case.model_dump(by_alias=True, exclude_defaults=True, exclude={"origin", "variables"})
+    for rules in (data, *data.get("overrides", {}).values()):
+        if allow := rules.get("allow"):
+            rules["allow"] = {g: "any" if n == math.inf else int(n) for g, n in allow.items()}
+    if dims := data.get("dims"):
+        data["dims"] = {name: d["default"] if len(d) == 1 else d for name, d in dims.items()}
+    if case.variables:
+        data["matrix"] = {variable: [value] for variable, value in case.variables.items()}
+    if case.fuzz.examples == 0:
+        data["fuzz"] = False
+    data["code"] = _code(case.code)
+    for name, bug in case.bugs.items():
+        data["bugs"][name]["code"] = _code(bug.code)
+    order = sorted(data, key=lambda key: (key not in {"name", "title"}, key in _LAST))
+    return dump({key: data[key] for key in order})
+
+
+def dump(document: dict[str, Any]) -> str:
+    """Plain data and NumPy arrays as YAML, laid out as a person would write a case."""
+    yaml, text = YAML(pure=True), io.StringIO()
+    yaml.width = 100
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(_styled(document, depth=0), text)
+    return text.getvalue()
+
+
+def _code(code: Code) -> str | dict[str, str]:
+    texts = {str(key): snippet.text.rstrip("\n") + "\n" for key, snippet in code.items()}
+    return texts["default"] if texts.keys() == {"default"} else texts
+
+
+def _styled(value: Any, depth: int) -> Any:
+    styled: CommentedMap | CommentedSeq
+    if isinstance(value, np.ndarray) and value.ndim:
+        value = list(value)
+    if isinstance(value, dict):
+        styled = CommentedMap({key: _styled(part, depth + 1) for key, part in value.items()})
+        inline = depth > 1 and _fit_in_braces(styled.values()) and not _has_rows(value.get("value"))
+    elif isinstance(value, list | tuple):
+        styled = CommentedSeq(_styled(part, depth + 1) for part in value)
+        inline = _fit_in_braces(styled) and not _has_rows(value)
+    else:
+        return _scalar(value[()] if isinstance(value, np.ndarray) else value)
+    if inline:
+        styled.fa.set_flow_style()
+    return styled
+
+
+def _has_rows(value: Any) -> bool:
+    """Whether this is an array that is too large to read on one line."""
+    if isinstance(value, list) and all(isinstance(row, np.ndarray) for row in value):
+        value = np.array(value)
+    return isinstance(value, np.ndarray) and value.ndim > 1 and value.size > 9
+
+
+def _fit_in_braces(parts: Iterable[Any]) -> bool:
+    return not any(
+        isinstance(part, CommentedMap | LiteralScalarString)
+        or (isinstance(part, CommentedSeq) and not part.fa.flow_style())
+        for part in parts
+    )
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, complex | np.complexfloating):
+        return f"{_scalar(value.real)}{_scalar(value.imag):+}j"
+    if isinstance(value, np.floating):
+        value = float(str(value))  # the fewest digits that mean this number in its own dtype
+        whole = value.is_integer() and abs(value) < 1e6 and str(value) != "-0.0"
+        return int(value) if whole else value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str) and "\n" in value and value.replace("\n", "").isprintable():
+        return LiteralScalarString(value)
+    return value
