@@ -125,9 +125,9 @@ def _result(
         reports += judge(recorder.events, name, allow.get(name, 0), site)
     findings = [report for report in reports if isinstance(report, Finding)]
     unfailed: Status = "passed" if finished else "skipped"
-    checks: dict[CheckName, Status] = {
-        name: "not_applicable" if backend.device == "cpu" else unfailed for name in GUARDS
-    }
+    checks: dict[CheckName, Status] = dict.fromkeys(
+        GUARDS, "not_applicable" if backend.device == "cpu" else unfailed
+    )
     checks.update((finding.check, "failed") for finding in findings)
     return Result(
         backend=backend.name,

@@ -97,6 +97,7 @@ def record(
     note: bool = False,
     site: Site | None = None,
     phase: Phase | None = None,
+    count: int = 1,
 ) -> None:
     """Report one operation, named as the user would write it. `site` defaults to the caller's."""
     recorders = listeners()
@@ -106,7 +107,8 @@ def record(
         return
     file, line = site or user_site() or (None, None)
     for recorder in recorders:
-        recorder.events.append(Event(check, phase or recorder.phase, operation, file, line, note))
+        event = Event(check, phase or recorder.phase, operation, file, line, note, count)
+        recorder.events.append(event)
 
 
 def report_rule(report: Finding | Remark) -> None:
