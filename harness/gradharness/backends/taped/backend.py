@@ -31,13 +31,14 @@ from gradharness.tape.primitives import primitive
 from gradharness.tape.tracer import Tracer, is_inexact, plain
 from gradharness.trees import Array
 
+MIXED = "host and device arrays were mixed: move one across with to_device or to_host"
 # In CuPy's words, which the simulated device borrows.
-_MIXED = re.compile(
+_REFUSED_MIX = re.compile(
     r"Unsupported type <class '(numpy\.ndarray|.*_Counted)'>"
     r"|incorrect type \(expected cupy.*, got numpy\.ndarray"
     r"|numpy\.ndarray cannot be used for fill"
     r"|Multiple namespaces for array inputs"
-    r"|host and device arrays were mixed"
+    f"|{MIXED}"
 )
 _REFUSED_READ = "Implicit conversion to a NumPy array is not allowed"
 
@@ -144,7 +145,7 @@ class TapeBackend(Backend):
 
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        if _MIXED.search(text):
+        if _REFUSED_MIX.search(text):
             return "device"
         return "host_read" if _REFUSED_READ in text else None
 

@@ -1,0 +1,63 @@
+"""CuPy under the tape, on a real GPU. Its host arrays are NumPy's."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import cupy
+
+from gradharness.backends.cupy import hooks
+from gradharness.backends.cupy.library import CUDA
+from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction
+from gradharness.backends.taped.backend import Dialect, TapeBackend
+from gradharness.errors import Unavailable
+from gradharness.names import Device
+from gradharness.sites import Site
+from gradharness.tape.interop import shared_namespaces
+
+DIALECT = Dialect((CUDA,))
+
+
+class CupyBackend(TapeBackend):
+    name = "cupy"
+    device = "cuda"
+
+    def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
+        with hooks.counted():
+            return super().count_operations(f, primals)
+
+    @contextmanager
+    def evaluating(self, seed: int, *, wide: bool) -> Iterator[None]:
+        outer = cupy.random.get_random_state()
+        cupy.random.set_random_state(cupy.random.RandomState(seed % 2**64))
+        try:
+            yield
+        finally:
+            cupy.random.set_random_state(outer)
+
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        with hooks.watched(), shared_namespaces():
+            yield
+
+    def synchronize(self, arrays: Cotangents = ()) -> None:
+        cupy.cuda.runtime.deviceSynchronize()
+
+    def release_memory(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def has_gpu() -> bool:
+    try:
+        return bool(cupy.cuda.runtime.getDeviceCount())
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return False
+
+
+def create(device: Device) -> CupyBackend:
+    if device != "cuda":
+        lack = f"not on {device!r}" if has_gpu() else "and sees none"
+        raise Unavailable(
+            f"cupy runs only on a CUDA GPU, {lack}; the numpy backend simulates it without one"
+        )
+    return CupyBackend(CUDA)

@@ -1,0 +1,176 @@
+"""The guards on `cupy.ndarray`, which is a Python class over a compiled one.
+
+Every read goes through `ndarray.get`, also from compiled code, since that method is `cpdef`.
+Uploads go through `_core.array`, or through one of a few methods.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gradharness.backends.taped.accesses import report_indexing
+from gradharness.guards.patching import patched
+from gradharness.names import GuardName
+from gradharness.tape.libraries import HOST, Function, library_among
+from gradharness.tape.operations import Operation, report
+from gradharness.tape.operators import ARITHMETIC, UNARY
+
+_LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
+_DOWNLOADS = {"asnumpy", "get", "to_device"}
+_CONVERTERS = "cupy._creation.from_data"
+_READING = """__bool__ __bytes__ __complex__ __float__ __format__ __int__ __reduce__ __repr__ __str__
+    dump dumps item nonzero reshape tobytes tofile tolist""".split()
+_UPLOADING = "_scatter_op choose compress put repeat set take".split()
+
+# The call that reported last, and what. Holding its frame keeps another from taking its place.
+_reported: dict[FrameType, set[GuardName]] = {}
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    array, flat = cupy.ndarray, cupy.flatiter
+    with ExitStack() as stack:
+        for owner, name, wrap in [
+            (array, "get", _watch_get),
+            (cupy._core, "array", _watch_upload),
+            (array, "__getitem__", functools.partial(_watch_indexing, "indexing")),
+            (array, "__setitem__", functools.partial(_watch_indexing, "assignment")),
+            *((flat, name, _watch_flat) for name in ("__getitem__", "__setitem__", "__next__")),
+            *((array, name, _watch_method) for name in _READING + _UPLOADING),
+        ]:
+            stack.enter_context(patched(owner, name, wrap))
+        stack.callback(_reported.clear)
+        yield
+
+
+@contextmanager
+def counted() -> Iterator[None]:
+    """Count what is done to plain arrays, as in a hand-written rule, without going through `xp`."""
+    names = [f"__{name}__" for name in (*ARITHMETIC, *UNARY, "getitem", "setitem")]
+    names += [f"__{side}{name}__" for side in "ri" for name in ARITHMETIC]
+    names += ["astype", "copy", "dot", "max", "mean", "min", "sum", "take"]
+    with ExitStack() as stack:
+        for name in names:
+            if hasattr(cupy.ndarray, name):
+                stack.enter_context(patched(cupy.ndarray, name, _count))
+        yield
+
+
+def _count(original: Function) -> Function:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        with Operation(original.__name__):
+            return original(*args, **kwargs)
+
+    return method
+
+
+def _watch_method(original: Function) -> Function:
+    name = original.__name__
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if name in _UPLOADING and any(map(_is_host_array, (*args, *kwargs.values()))):
+            _report("transfer", _entry())
+        return original(*args, **kwargs)
+
+    return method
+
+
+def _watch_get(original: Function) -> Function:
+    def get(array: Any, *args: Any, **kwargs: Any) -> Any:
+        entry = _entry()
+        if array.size:
+            _report("transfer" if _name(entry) in _DOWNLOADS else "host_read", entry)
+        return original(array, *args, **kwargs)
+
+    return get
+
+
+def _watch_upload(original: Function) -> Function:
+    def array(source: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(source, *args, **kwargs)
+        if result is not source and result.ndim and result.size and not _is_resident(source):
+            entry = _entry()
+            # A table that CuPy builds for its own use is not the user's array.
+            given = any(source is value for value in entry.f_locals.values())
+            if _module(entry) == _CONVERTERS or (given and _is_host_array(source)):
+                _report("transfer", entry)
+        return result
+
+    return array
+
+
+def _watch_indexing(name: str, original: Function) -> Function:
+    def indexing(array: Any, key: Any, *value: Any) -> Any:
+        if _entry() is not sys._getframe():
+            return original(array, key, *value)
+        with Operation(name):
+            result = original(array, key, *value)
+            report_indexing(array.shape, key, name)
+            if value and _is_host_array(value[0]):
+                report("transfer", name)
+        return result
+
+    return indexing
+
+
+def _watch_flat(original: Function) -> Function:
+    def flat(iterator: Any, *key_and_value: Any) -> Any:
+        result = original(iterator, *key_and_value)
+        if _entry() is sys._getframe():
+            report_indexing((1,), key_and_value[0] if key_and_value else 0, "flat")
+        return result
+
+    return flat
+
+
+def _is_resident(source: Any) -> bool:
+    library = library_among([source])
+    return library is not HOST if library else hasattr(source, "__cuda_array_interface__")
+
+
+def _is_host_array(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_host_array, value))
+    if isinstance(value, np.ndarray):
+        return bool(value.ndim and value.size)
+    return isinstance(value, list) and bool(value) and not _is_resident(value)
+
+
+def _entry() -> FrameType:
+    """The outermost frame of the call into CuPy that has reached a hook."""
+    entry = frame = sys._getframe(1)
+    while (outer := frame.f_back) and (
+        _module(outer) == __name__ or _module(outer).partition(".")[0] in _LIBRARY
+    ):
+        frame = outer
+        if _module(frame) != "array_api_compat._internal":  # a wrapper with no name of its own
+            entry = frame
+    return entry
+
+
+def _report(check: GuardName, entry: FrameType) -> None:
+    """Once for each call, however many copies it makes."""
+    seen = _reported.get(entry)
+    if seen is None:
+        _reported.clear()
+        seen = _reported[entry] = set()
+    if check not in seen:
+        seen.add(check)
+        report(check, _name(entry), note="linalg" in _module(entry))
+
+
+def _name(entry: FrameType) -> str:
+    name = entry.f_code.co_name
+    if _module(entry) == __name__:
+        name = entry.f_locals.get("name", name)
+    return name.strip("_")
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))

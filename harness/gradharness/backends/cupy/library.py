@@ -1,0 +1,70 @@
+"""CuPy's functions, completed where they fall short of the Array API standard."""
+
+import functools
+from typing import Any
+
+import array_api_compat.cupy as compat
+import cupy
+import numpy as np
+
+from gradharness.backends.taped.backend import MIXED
+from gradharness.tape.libraries import Function, Library, attribute, standard
+
+_FROM_COMPAT = {"isin", "searchsorted", "unstack", "vecdot"} | {
+    f"linalg.{name}"
+    for name in """diagonal eigh matrix_norm matrix_rank outer pinv qr slogdet svd svdvals
+    tensordot trace vecdot vector_norm""".split()
+}
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    # Not array-api-compat's, which assigns through a mask and so reads from the device.
+    low, high = a_min if min is None else min, a_max if max is None else max
+    x = x.copy() if low is None else cupy.maximum(x, low)
+    return x if high is None else cupy.minimum(x, high)
+
+
+def _spread(function: Function) -> Function:
+    def spread(x: Any, *args: Any, **options: Any) -> Any:
+        if "correction" in options:
+            options["ddof"] = options.pop("correction")
+        return function(x, *args, **options)
+
+    return spread
+
+
+def _cholesky(x: Any, *, upper: bool = False) -> Any:
+    # As in NumPy, the upper factor comes from the upper triangle.
+    return cupy.linalg.cholesky(x.mT).mT if upper else cupy.linalg.cholesky(x)
+
+
+_COMPLETED: dict[str, Function] = {
+    "clip": _clip,
+    "count_nonzero": lambda x, axis=None, keepdims=False: (x != 0).sum(axis, keepdims=keepdims),
+    "linalg.cholesky": _cholesky,
+    "reshape": lambda x, shape, **options: cupy.reshape(x, shape, **options),
+    "std": _spread(cupy.std),
+    "take_along_axis": lambda x, indices, axis=-1: cupy.take_along_axis(x, indices, axis),
+    "var": _spread(cupy.var),
+}
+
+
+def _run(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        # CuPy refuses a host array in a dozen different ways.
+        if any(isinstance(arg, np.ndarray) for arg in args) and any(
+            isinstance(arg, cupy.ndarray) for arg in args
+        ):
+            error.add_note(f"Perhaps {MIXED}")
+        raise
+
+
+def _find(name: str) -> Function:
+    if name in _FROM_COMPAT:
+        return functools.partial(_run, attribute(compat, name))
+    return functools.partial(_run, _COMPLETED.get(name) or standard(cupy, name))
+
+
+CUDA = Library("cuda:0", 1, (cupy.ndarray,), _find, cupy.cuda.Device(0))
