@@ -1,0 +1,92 @@
+"""List where the guards depart from the real GPU, or from what an expression says of itself.
+
+python -m tests.conformance.compare LIBRARY [--device cuda] [-k TEXT]
+"""
+
+import argparse
+import contextlib
+import functools
+import io
+import warnings
+
+from gradharness import guard
+from gradharness.backends import get_backend
+from gradharness.names import GUARDS
+from tests.conformance import scopes, truth
+from tests.conformance.catalogue import FILES_OF, expressions
+
+recorded = functools.cache(truth.load)
+
+
+@functools.cache
+def _bench(library, device):
+    backend = get_backend("numpy" if (library, device) == ("cupy", "sim") else library, device)
+    return backend, scopes.SCOPE_OF[library](backend.xp, backend.accelerator)
+
+
+def disagreements(library, device, expression):
+    """By aspect, what is amiss. The second run finds whatever the first has left in a cache."""
+    row = recorded(library)[expression.source]
+    found = {}
+    for _ in ("cold", "warm"):
+        error, result = _run(library, device, expression)
+        found = dict(_compare(expression, row, error, result.events)) | found
+    if device == "cuda" and not error:
+        live = result.audit["forward"].device_to_host
+        if bool(live) != bool(row.device_to_host):
+            found["table"] = f"{live} copies to the host now, {row.device_to_host} when recorded"
+        if live and not any(event.check != "scalar_index" for event in result.events):
+            found["missed"] = f"the driver saw {live} copies to the host, and the guards none"
+    return found
+
+
+def _run(library, device, expression):
+    backend, scope = _bench(library, device)
+    names, error = scope.fresh(), None
+    everything = guard(backend.name, device=device, allow=dict.fromkeys(GUARDS, "any"))
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        try:
+            with everything as seen:
+                scope.wait(eval(expression.compiled(), names))
+        except Exception as raised:
+            error = raised
+    return error, seen.result
+
+
+def _compare(expression, row, error, events):
+    if error or row.raises:
+        if not (error and row.raises):
+            ours = f"{type(error).__name__}: {error}".splitlines()[0][:160] if error else "nothing"
+            yield "raises", f"the GPU raises {row.raises or 'nothing'}, and this {ours}"
+        return
+
+    words, failing = expression.words, [event for event in events if not event.note]
+    fired = {name: sorted({e.operation for e in failing if e.check == name}) for name in GUARDS}
+    reads = fired["host_read"] + (fired["transfer"] if "download" in words else [])
+    if bool(reads) != (row.device_to_host > 0 and "notes" not in words):
+        yield "reads", f"the GPU makes {row.device_to_host} copies to the host; we saw {reads}"
+    expected = {"scalar_index": "scalar_index" in words, "transfer": words & {"upload", "download"}}
+    for name, due in expected.items():
+        if bool(fired[name]) != bool(due):
+            yield name, "silent" if due else f"false alarm for {fired[name]}"
+    for event in failing:
+        here = (event.file, event.line) == (expression.file, expression.line)
+        if not here and event.file != scopes.__file__:
+            yield "line", f"{event.operation} is put at {event.file}:{event.line}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("library", choices=FILES_OF)
+    parser.add_argument("--device", choices=("sim", "cuda"), default="sim")
+    parser.add_argument("-k", default="", help="only the expressions that contain this")
+    options = parser.parse_args()
+    chosen = [e for e in expressions(options.library) if options.k in e.source]
+    agreeing = 0
+    for each in chosen:
+        amiss = disagreements(options.library, options.device, each)
+        agreeing += not amiss
+        for aspect, detail in amiss.items():
+            print(f"{each.source}  [{aspect}] {detail}", flush=True)
+    print(f"{options.library} on {options.device}: {agreeing} of {len(chosen)} agree in every way")
