@@ -49,18 +49,22 @@ def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arr
         return [value for given, value in zip(traced, values, strict=True) if given]
 
     def call(*arrays: Array) -> Arrays:
-        return list(forward(among_inputs(arrays)))
+        outputs = list(forward(among_inputs(arrays)))
+        dtypes[:] = [output.dtype for output in outputs]
+        return outputs
 
     def rule(arrays: Arrays, cotangents: Arrays) -> tuple[Array | None, ...]:
         ours = [
-            jnp.zeros(g.shape, int) if g.dtype == jax.dtypes.float0 else _conjugate(g)
-            for g in cotangents
+            jnp.zeros(g.shape, dtype) if g.dtype == jax.dtypes.float0 else _conjugate(g)
+            for g, dtype in zip(cotangents, dtypes, strict=True)
         ]
         return tuple(_conjugate(g) for g in chosen(backward(ours, among_inputs(arrays))))
 
     constants = [None if given else array for given, array in zip(traced, inputs, strict=True)]
+    dtypes: list[Any] = []
     function = jax.custom_vjp(call)
-    function.defvjp(lambda *arrays: (call(*arrays), arrays), rule)
+    # Through `function` again, so that a second derivative also uses the rule.
+    function.defvjp(lambda *arrays: (function(*arrays), arrays), rule)
     outputs: Arrays = function(*chosen(inputs))
     return outputs
 

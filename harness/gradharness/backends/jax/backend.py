@@ -128,6 +128,13 @@ class JaxBackend(Containers, Backend):
         jax.block_until_ready([concrete(array) for array in arrays])
         jax.effects_barrier()
 
+    def operations_run(self) -> int | None:
+        if self.device != "sim":
+            return None
+        from gradharness.backends.jax.executions import Executions
+
+        return Executions.count
+
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
         if isinstance(error, _REFUSED_READS):
             return "host_read"

@@ -10,10 +10,12 @@ from types import FrameType
 from typing import Any
 
 import jax
+from jax._src import source_info_util
 
-from gradharness.backends.jax.callers import jax_frames, module_of
+from gradharness.backends.jax.callers import jax_frames, module_of, site_of
 from gradharness.backends.jax.devices import concrete, is_numpy
 from gradharness.names import GuardName
+from gradharness.sites import Site
 from gradharness.trees import Array
 
 _CONSTRUCTORS = ("array", "asarray")
@@ -31,9 +33,14 @@ _AS_WRITTEN = {
 }
 
 
+def current_site() -> Site | None:
+    """In a backward pass, this is the line of the forward operation."""
+    return site_of(source_info_util.current().traceback)
+
+
 def operation_name(frames: Sequence[FrameType], check: GuardName) -> str:
     named = [frame for frame in frames if module_of(frame) != "jax._src.traceback_util"]
-    name = named[-1].f_code.co_name if named else "read"
+    name = named[-1].f_code.co_name if named else "copy_to_host"
     if check == "transfer" and name not in _CONSTRUCTORS:
         put = any("device_put" in frame.f_code.co_name for frame in frames)
         return "jax.device_put" if put else "an operation on an array from the other side"

@@ -4,9 +4,8 @@ A check runs a program a handful of times, so compiling it is nearly all of the 
 """
 
 import math
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from jax._src.lib.mlir import ir
 
 from gradharness.backends.jax.executables import Executables
 from gradharness.backends.jax.settings import OPTIMISED
+from gradharness.backends.jax.sharing import Shared
 from gradharness.guards.patching import patched
 from gradharness.guards.recorder import quiet
 
@@ -25,6 +25,7 @@ _UNOPTIMISED = {
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_gpu_disable_gpuasm_optimizations": True,
 }
 _ALWAYS = {
     "xla_allow_excess_precision": False,  # A staged function must round wherever an eager one does.
@@ -37,27 +38,14 @@ _unknown_options: set[str] = set()  # They come and go with XLA's releases.
 _OURS = jax.make_user_context(False)
 
 _executables = Executables()
-_lock = threading.Lock()
-_users = 0
-_installed = ExitStack()
+_patch = Shared(lambda: [patched(compiler, "compile_or_get_cached", _hook)])
 
 
 @contextmanager
 def quickly() -> Iterator[None]:
     """Applies to this thread alone."""
-    global _users
-    with _lock:
-        if not _users:
-            _installed.enter_context(patched(compiler, "compile_or_get_cached", _hook))
-        _users += 1
-    try:
-        with _OURS(True):
-            yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _installed.close()
+    with _patch, _OURS(True):
+        yield
 
 
 def _hook(original: Callable[..., Any]) -> Callable[..., Any]:

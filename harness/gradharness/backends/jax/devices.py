@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,6 +10,8 @@ from weakref import WeakValueDictionary
 import jax
 import numpy as np
 
+from gradharness.backends.jax.sharing import Shared
+from gradharness.guards.patching import patched
 from gradharness.names import Device, Place
 from gradharness.results import ArrayInfo
 from gradharness.trees import Array
@@ -80,6 +82,7 @@ def is_numpy(value: object) -> bool:
     )
 
 
+@functools.cache
 def sides_of(device: Device) -> Sides:
     host = next(iter(_devices("cpu")), None) or _private_cpu()
     if device == "cuda":
@@ -111,6 +114,23 @@ def _start_jax() -> None:
         del os.environ[_PREALLOCATE]
 
 
+def _listed(original: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    def hook(*args: Any, **kwargs: Any) -> list[Any]:
+        devices, default = original(*args, **kwargs), jax.config.jax_default_device
+        asks_for_default = all(value is None for value in (*args, *kwargs.values()))
+        simulating = default == _private_cpu() and len(devices) == 1
+        return [default] if asks_for_default and simulating else devices
+
+    return hook
+
+
+# `jax.devices()[0]` is how most code names the GPU.
+listing_the_default_device = Shared(
+    lambda: [patched(jax, name, _listed) for name in ("devices", "local_devices")]
+)
+
+
+@functools.cache
 def _private_cpu() -> Any:
     """A device of a CPU client of our own, which can be had however late JAX's were fixed."""
     from jax._src.lib import xla_client

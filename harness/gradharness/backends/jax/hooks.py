@@ -1,9 +1,8 @@
 """Installing every hook on JAX's private interfaces, for as long as some device is watched."""
 
-import threading
+import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -12,62 +11,67 @@ from jax._src.array import ArrayImpl
 from gradharness.backends.jax import indexing, native_rules
 from gradharness.backends.jax.buffers import without_buffer_protocol
 from gradharness.backends.jax.crossings import Crossings
-from gradharness.backends.jax.devices import Sides
+from gradharness.backends.jax.devices import Sides, listing_the_default_device, sides_of
+from gradharness.backends.jax.executions import Executions
 from gradharness.backends.jax.marks import PERMIT
+from gradharness.backends.jax.sharing import Shared
 from gradharness.guards.recorder import permit_scopes
 
 # Part of the key of every cache in JAX. What was traced before a guard is traced again under it,
 # and what is traced under a guard is never used outside one.
 _GUARDED = jax.make_user_context(False)
 
-_lock = threading.RLock()
-_watched: list[Sides] = []  # the simulated device and a GPU share one set of hooks
-_installed = ExitStack()
+_watched: list[Sides] = []
 
 
 @contextmanager
 def hooks(sides: Sides) -> Iterator[None]:
-    with _lock:
-        if not _watched:
-            _install()
-        _watched.append(sides)
-        _choose_default_device()
-    try:
-        yield
-    finally:
-        with _lock:
-            _watched.remove(sides)
-            if _watched:
-                _choose_default_device()
-            else:
-                _installed.close()
-
-
-def _install() -> None:
     with ExitStack() as stack:
-        patches = chain(
-            indexing.patches(), Crossings(_sides).patches(), native_rules.patches(_sides)
-        )
-        for patch in (*patches, without_buffer_protocol(ArrayImpl)):
-            stack.enter_context(patch)
-        _GUARDED.set_global(True)
-        stack.callback(_GUARDED.set_global, False)
-        permit_scopes.append(_permit)
-        stack.callback(permit_scopes.remove, _permit)
-        default = jax.default_device
-        stack.callback(default.set_global, default.get_global())
-        _installed.push(stack.pop_all())
+        _watched.append(sides)
+        stack.callback(_watched.remove, sides)
+        stack.enter_context(_HOOKS)
+        if sides.device == "sim":
+            # New arrays appear on the simulated device, as they would on a GPU.
+            stack.enter_context(_in_every_thread(jax.default_device, sides.accelerator))
+            stack.enter_context(listing_the_default_device)
+        yield
 
 
-def _choose_default_device() -> None:
-    """New arrays appear on the simulated device, as they would on a GPU."""
-    if _sides().device == "sim":
-        jax.default_device.set_global(_sides().accelerator)
+def _patches() -> Iterator[AbstractContextManager[object]]:
+    crossings = Crossings(_sides)
+    yield from crossings.patches()
+    yield from Executions(crossings).patches()
+    yield from indexing.patches()
+    yield from native_rules.patches(_sides)
+    yield without_buffer_protocol(ArrayImpl)
+    yield _in_every_thread(_GUARDED, True)
+    yield _permits_in_traces()
+
+
+_HOOKS = Shared(_patches)  # The simulated device and a GPU may be watched at once.
 
 
 def _sides() -> Sides:
-    return _watched[-1]
+    """The simulated device's view takes in a GPU too. A hook may outlive its guard."""
+    devices = {sides.device for sides in _watched}
+    return sides_of("cuda" if devices == {"cuda"} else "sim")
 
 
-def _permit() -> Any:
-    return jax.named_scope(PERMIT)
+@contextmanager
+def _in_every_thread(setting: Any, value: object) -> Iterator[None]:
+    before = setting.get_global()
+    setting.set_global(value)
+    try:
+        yield
+    finally:
+        setting.set_global(before)
+
+
+@contextmanager
+def _permits_in_traces() -> Iterator[None]:
+    scope = functools.partial(jax.named_scope, PERMIT)
+    permit_scopes.append(scope)
+    try:
+        yield
+    finally:
+        permit_scopes.remove(scope)

@@ -5,7 +5,7 @@ A mark is an identity that compiles to nothing.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax._src import source_info_util
 from jax.extend.core import Primitive
@@ -51,22 +51,30 @@ class RuleReport:
         report_rule(self.report)
 
 
-def mark(array: Array, news: Sighting | RuleReport) -> Array:
+News: TypeAlias = Sighting | RuleReport
+
+
+def mark(array: Array, news: News) -> Array:
     return mark_p.bind(array, news=news)
 
 
-def _batched(arrays: list[Array], axes: list[Any], *, news: Any) -> tuple[Array, Any]:
+def _batched(arrays: list[Array], axes: list[Any], *, news: News) -> tuple[Array, Any]:
     # Under vmap, one element of each row is a whole column.
     return arrays[0] if isinstance(news, Sighting) else mark(arrays[0], news), axes[0]
 
 
-def _differentiated(primals: list[Array], tangents: list[Array], *, news: Any) -> Any:
+def _differentiated(primals: list[Array], tangents: list[Array], *, news: News) -> Any:
     return mark(primals[0], news), tangents[0]
 
 
-mark_p.def_impl(lambda array, **_: array)  # `hooks` replaces this with one that tells
+def _transposed(g: Array, _array: Any, *, news: News) -> list[Array]:
+    """A custom_jvp rule has indexed a tangent, which reverse mode does to a cotangent instead."""
+    return [g if isinstance(g, ad.Zero) else mark(g, news)]
+
+
+mark_p.def_impl(lambda array, **_: array)  # `executions` replaces this with one that tells
 mark_p.def_abstract_eval(lambda aval, **_: aval)
 ad.primitive_jvps[mark_p] = _differentiated
-ad.primitive_transposes[mark_p] = lambda g, _array, **_: [g]
+ad.primitive_transposes[mark_p] = _transposed
 batching.primitive_batchers[mark_p] = _batched
 mlir.register_lowering(mark_p, lambda _context, array, **_: [array])

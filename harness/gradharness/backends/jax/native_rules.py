@@ -30,15 +30,16 @@ def _called(sides: Callable[[], Sides], original: Callable[..., Any]) -> Callabl
         rule = function.bwd
         if rule is None:
             return original(function, *args, **kwargs)
+        here = sides()
         inspected = _is_the_users(rule) and not getattr(function, "with_logs", False)
-        inputs = _inputs(sides(), function, args, kwargs) if inspected else None
+        inputs = _inputs(here, function, args, kwargs) if inspected else None
 
         @functools.wraps(rule)
         def watched(*given: Any) -> Any:
             with _own_lines():
                 returned = rule(*given)
                 if inputs is not None:
-                    _inspect(sides(), function, inputs, returned)
+                    _inspect(here, function, inputs, returned)
             return returned
 
         twin: Any = object.__new__(type(function))

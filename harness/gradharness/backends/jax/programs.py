@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradharness.backends.jax.jaxprs import Step, walk
-from gradharness.backends.jax.marks import PERMIT, RuleReport, Sighting, mark_p
+from gradharness.backends.jax.marks import PERMIT, News, RuleReport, Sighting, mark_p
 
 CALLBACKS = {
     "pure_callback": "jax.pure_callback",
@@ -23,7 +23,7 @@ _STEERED_FROM_HOST = {
 }
 
 
-def news_in(jaxpr: Any) -> Iterator[Sighting | RuleReport]:
+def news_in(jaxpr: Any) -> Iterator[News]:
     for step in walk(jaxpr):
         news = _news_of(step)
         if isinstance(news, RuleReport):
@@ -32,9 +32,9 @@ def news_in(jaxpr: Any) -> Iterator[Sighting | RuleReport]:
             yield replace(news, backward=step.backward, count=step.turns)
 
 
-def _news_of(step: Step) -> Sighting | RuleReport | None:
+def _news_of(step: Step) -> News | None:
     if step.name == mark_p.name:
-        news: Sighting | RuleReport = step.equation.params["news"]
+        news: News = step.equation.params["news"]
         return news
     if step.name in CALLBACKS and step.equation.invars:
         return Sighting("host_read", CALLBACKS[step.name], step.site)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import jax
 import jax.experimental
 
-from gradharness.backends.jax.devices import Sides
+from gradharness.backends.jax.devices import Sides, listing_the_default_device
 
 OPTIMISED = "gradharness_optimised"  # a function of this name is compiled as the user's would be
 
@@ -20,6 +20,8 @@ def can_hasten(sides: Sides) -> bool:
 def evaluating(sides: Sides, *, wide: bool) -> Iterator[None]:
     with _settings_restored(), ExitStack() as stack:
         stack.enter_context(jax.default_device(sides.accelerator))
+        if sides.device == "sim":
+            stack.enter_context(listing_the_default_device)
         if can_hasten(sides):
             from gradharness.backends.jax.compiling import quickly
 
