@@ -60,7 +60,9 @@ def conformed(values: HostArray, spec: ArraySpec, dims: Mapping[str, int]) -> Ho
     values = round_to(values, spec.dtype)
     if bounds:
         low, high = _representable(spec, *bounds)
-        for part in (values.real, values.imag) if is_complex(spec.dtype) else (values,):
+        # A Hermitian matrix has imaginary parts of both signs, whatever the range.
+        both = is_complex(spec.dtype) and spec.domain != "spd"
+        for part in (values.real, values.imag) if both else (values.real,):
             np.clip(part, low, high, out=part)
     if spec.domain in {"symmetric", "spd"}:
         values = _hermitian(values)

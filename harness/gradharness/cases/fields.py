@@ -100,7 +100,7 @@ def word(kind: str, vocabulary: Any, **synonyms: str) -> BeforeValidator:
 
 
 def _squeezed(spelling: str) -> str:
-    bare = re.sub(r"^(torch|np|numpy|jnp|cp|xp)\.", "", spelling.strip().casefold())
+    bare = re.sub(r"^(torch|np|numpy|jnp|cp|xp)\.", "", identifier(spelling).strip().casefold())
     return re.sub(r"[\s_-]", "", bare)
 
 

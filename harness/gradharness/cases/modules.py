@@ -3,10 +3,10 @@
 import copy
 import itertools
 import linecache
+import os
 import sys
 import weakref
 from collections.abc import Sequence
-from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -15,6 +15,7 @@ from gradharness.cases.schema import Case
 from gradharness.cases.snippets import Snippet, compiled
 
 _numbers = itertools.count()
+_owners: dict[str, weakref.ref[object]] = {}  # by the module's name
 _added: list[str] = []  # to sys.path, for the case that ran last
 _ever_added: set[str] = set()
 
@@ -26,7 +27,11 @@ def execute(case: Case, snippets: Sequence[Snippet], backend: Backend, owner: ob
     module = ModuleType(f"gradharness_case_{next(_numbers)}")
     vars(module).update(copy.deepcopy(case.variables), xp=backend.xp, __file__=str(path))
     sys.modules[module.__name__] = module
-    weakref.finalize(owner, sys.modules.pop, module.__name__, None)
+    # Swept here and not by a finalizer, which could run while someone iterates over sys.modules.
+    for name in [name for name, alive in _owners.items() if alive() is None]:
+        del _owners[name]
+        sys.modules.pop(name, None)
+    _owners[module.__name__] = weakref.ref(owner)
     for snippet in snippets:
         exec(compiled(snippet, str(path)), vars(module))
     return module
@@ -52,23 +57,21 @@ def _import_from(folders: list[str]) -> None:
             sys.path.remove(folder)
     sys.path[:0] = _added[:] = folders
     # Two folders may each have their own `mylib`, and a case must never test the other's.
-    shadowed = {name for name, module in list(sys.modules.items()) if _is_shadowed(name, module)}
-    for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
+    loaded = sys.modules.copy()
+    shadowed = {_top(name) for name, module in loaded.items() if _is_shadowed(name, module)}
+    for name in (name for name in loaded if _top(name) in shadowed):
         del sys.modules[name]
     _ever_added.update(folders)
 
 
 def _is_shadowed(name: str, module: object) -> bool:
-    spec = None if "." in name else getattr(module, "__spec__", None)
-    if spec is None:
+    """Whether a module from an earlier case's folder has a namesake in this one's."""
+    file = str(getattr(module, "__dict__", {}).get("__file__"))
+    home, found, rest = file.rpartition(os.sep + name.replace(".", os.sep))
+    if not found or home not in _ever_added:
         return False
-    if spec.origin is None:  # A namespace package follows the path, but its modules do not.
-        inner = (m for n, m in list(sys.modules.items()) if n.startswith(f"{name}."))
-        files = filter(None, (getattr(m, "__file__", None) for m in inner))
-        homes = {str(folder) for file in files for folder in Path(file).parents[1:2]}
-        return bool(homes & _ever_added - set(_added))
-    home = Path(spec.origin).parent
-    if str(home.parent if spec.submodule_search_locations else home) not in _ever_added:
-        return False
-    now = PathFinder.find_spec(name)
-    return now is not None and now.origin not in {None, spec.origin}
+    return next((f for f in _added if Path(f + found + rest).exists()), home) != home
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]

@@ -86,6 +86,9 @@ def _syntax_fault(error: MarkedYAMLError, text: str, first_line: int) -> Fault:
     row = min(mark.line, text.rstrip().count("\n"))
     if "\t" in text.split("\n")[row]:
         complaint += "; use spaces, not tabs"
+    elif "\xa0" in text:
+        line = first_line + text.count("\n", 0, text.index("\xa0"))
+        complaint += f"; line {line} has a no-break space, which YAML does not take for a space"
     elif "mapping values are not allowed" in complaint:
         complaint += "; check the indentation, and quote any text that holds ': '"
     return Fault(complaint, line=first_line + row)

@@ -6,32 +6,59 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import LiteralScalarString
 
-from gradharness.cases.schema import Case, Code
+from gradharness.cases.fields import Model
+from gradharness.cases.inputs import Dim
+from gradharness.cases.schema import Case, Fuzz, Rules
+from gradharness.cases.snippets import Snippet
 
+_FIRST = ("name", "title", "source", "description")
 _LAST = ("dims", "inputs", "code", "bugs", "expect")
 
 
 def write_case(case: Case) -> str:
     """Loading the text gives the same case, but for where it was written."""
-    data = case.model_dump(by_alias=True, exclude_defaults=True, exclude={"origin", "variables"})
-    for rules in (data, *data.get("overrides", {}).values()):
-        if allow := rules.get("allow"):
-            rules["allow"] = {g: "any" if n == math.inf else int(n) for g, n in allow.items()}
-    if dims := data.get("dims"):
-        data["dims"] = {name: d["default"] if len(d) == 1 else d for name, d in dims.items()}
+    data = _written(case)
     if case.variables:
         data["matrix"] = {variable: [value] for variable, value in case.variables.items()}
-    if case.fuzz.examples == 0:
-        data["fuzz"] = False
-    data["code"] = _code(case.code)
-    for name, bug in case.bugs.items():
-        data["bugs"][name]["code"] = _code(bug.code)
-    order = sorted(data, key=lambda key: (key not in {"name", "title"}, key in _LAST))
+    order = sorted(data, key=lambda key: (key not in _FIRST, key in _LAST))
     return dump({key: data[key] for key in order})
+
+
+def _written(value: Any) -> Any:
+    """A part of a case in its shortest form."""
+    match value:
+        case Snippet(text):
+            return text.rstrip("\n") + "\n"
+        case {"default": Snippet() as only} if len(value) == 1:
+            return _written(only)
+        case Dim(min=None, max=None, loop=False):
+            return value.default
+        case Fuzz(examples=0):
+            return False
+        case Model():
+            data = {
+                field.alias or name: _written(part)
+                for name, field in type(value).model_fields.items()
+                if name not in value.unwritten and not _is_default(part := vars(value)[name], field)
+            }
+            if isinstance(value, Rules) and value.allow:
+                data["allow"] = {g: "any" if n == math.inf else n for g, n in value.allow.items()}
+            return data
+        case dict():
+            return {key: _written(part) for key, part in value.items()}
+        case list():
+            return [_written(part) for part in value]
+    return value
+
+
+def _is_default(value: Any, field: FieldInfo) -> bool:
+    default = field.get_default(call_default_factory=True)
+    return value is None if default is None else bool(value == default)
 
 
 def dump(document: dict[str, Any]) -> str:
@@ -41,11 +68,6 @@ def dump(document: dict[str, Any]) -> str:
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.dump(_styled(document, depth=0), text)
     return text.getvalue()
-
-
-def _code(code: Code) -> str | dict[str, str]:
-    texts = {str(key): snippet.text.rstrip("\n") + "\n" for key, snippet in code.items()}
-    return texts["default"] if texts.keys() == {"default"} else texts
 
 
 def _styled(value: Any, depth: int) -> Any:
