@@ -1,0 +1,127 @@
+# Elementwise functions. A `range` is the function's real domain.
+name: $op
+title: xp.$op of a real array
+tags: [ops, elementwise]
+matrix:
+  op:
+    - abs
+    - acos: {inputs: {x: {range: [-1, 1]}}}
+    - acosh: {inputs: {x: {range: [1, 5]}}}
+    - asin: {inputs: {x: {range: [-1, 1]}}}
+    - asinh
+    - atan
+    - atanh: {inputs: {x: {range: [-1, 1]}}}
+    - ceil
+    - conj
+    - cos
+    - cosh
+    - exp
+    - expm1
+    - floor
+    - log: {inputs: {x: {range: [0, 4]}}}
+    - log1p: {inputs: {x: {range: [-1, 3]}}}
+    - log2: {inputs: {x: {range: [0, 4]}}}
+    - log10: {inputs: {x: {range: [0, 4]}}}
+    - negative
+    - positive
+    - real
+    - reciprocal
+    - round
+    - sign
+    - sin
+    - sinh
+    - sqrt: {inputs: {x: {range: [0, 4]}}}
+    - square
+    - tan
+    - tanh
+    - trunc
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+code: |
+  def f(x):
+      return getattr(xp, op)(x)
+checks: [forward_mode, second_order]
+fuzz: 12
+---
+name: ${op}_complex
+title: xp.$op of a complex array
+tags: [ops, elementwise, complex]
+matrix:
+  op: [abs, acos, acosh, asin, asinh, atan, atanh, conj, cos, cosh, exp, expm1, imag, log, log1p,
+       log2, log10, negative, real, reciprocal, sign, sin, sinh, sqrt, square, tan, tanh]
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n], dtype: complex64}
+code: |
+  def f(x):
+      return getattr(xp, op)(x)
+checks: [forward_mode, second_order]
+fuzz: 12
+---
+name: $op
+title: xp.$op of two real arrays, one of them broadcast
+tags: [ops, elementwise]
+matrix:
+  op:
+    - add
+    - atan2
+    - copysign
+    - divide
+    - floor_divide
+    - hypot
+    - logaddexp
+    - maximum
+    - minimum
+    - multiply
+    - nextafter
+    - pow: {inputs: {x: {range: [0, 4]}}}
+    - remainder
+    - subtract
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+  y: {shape: [n]}
+code: |
+  def f(x, y):
+      return getattr(xp, op)(x, y)
+checks: [forward_mode, second_order]
+fuzz: 12
+---
+name: ${op}_complex
+title: xp.$op of two complex arrays, and of a real and a complex one
+tags: [ops, elementwise, complex]
+matrix:
+  op: [add, divide, multiply, pow, subtract]
+dims: {n: {default: 4, min: 0}}
+inputs:
+  z: {shape: [3, n], dtype: complex64}
+  w: {shape: [n], dtype: complex64}
+  x: {shape: [n]}
+code: |
+  def f(z, w, x):
+      return getattr(xp, op)(z, w), getattr(xp, op)(z, x)
+checks: [forward_mode, second_order]
+fuzz: 12
+---
+name: $op
+title: xp.$op, between arrays and between numbers
+tags: [ops, elementwise]
+matrix:
+  op:
+    clip:
+      inputs: {y: {range: [-2, 0]}, z: {range: [0, 2]}}
+      code: |
+        def f(x, y, z):
+            return xp.clip(x, y, z), xp.clip(x, -0.5, 0.5), xp.clip(x, max=z)
+    where:
+      code: |
+        def f(x, y, z):
+            return xp.where(x > 0.25, y, z), xp.where(y > 0.25, x, 0.0)
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+  y: {shape: [n]}
+  z: {shape: [3, 1]}
+checks: [forward_mode, second_order]
+fuzz: 12

@@ -1,0 +1,105 @@
+name: $op
+title: xp.$op of $dtype arrays
+tags: [ops, linalg]
+matrix:
+  op:
+    matmul: {code: "f = lambda a, b: (xp.matmul(a, b), xp.matmul(a[0], b[:, 0]))"}
+    tensordot:
+      code: |
+        def f(a, b):
+            return xp.tensordot(a, b, axes=1), xp.tensordot(a, b, axes=((2, 0), (0, 1)))
+    vecdot: {code: "f = lambda a, b: (xp.vecdot(a, b[:, 0]), xp.vecdot(b, 2 * b, axis=-2))"}
+  dtype: [float32, complex64]
+dims: {m: {default: 3, min: 0}, n: {default: 4, min: 0}}
+inputs:
+  a: {shape: [2, m, n], dtype: $dtype}
+  b: {shape: [n, 2], dtype: $dtype}
+checks: [forward_mode, second_order]
+fuzz: 16
+---
+name: linalg_$op
+title: xp.linalg.$op of a stack of $dtype matrices
+tags: [ops, linalg]
+matrix:
+  op:
+    cross:
+      inputs: {a: {shape: [2, m, 3]}}
+      dims: {n: null}
+      code: "f = lambda a: xp.linalg.cross(a[0], a[1])"
+    diagonal: {code: "f = lambda a: (xp.linalg.diagonal(a), xp.linalg.diagonal(a, offset=-1))"}
+    outer: {code: "f = lambda a: xp.linalg.outer(a[0, :, 0], a[1, 0, :])"}
+    trace: {code: "f = lambda a: (xp.linalg.trace(a), xp.linalg.trace(a, offset=1))"}
+    matrix_norm:
+      code: |
+        def f(a):
+            return [xp.linalg.matrix_norm(a, ord=p) for p in ("fro", "nuc", 1, -2, xp.inf)]
+    vector_norm:
+      code: |
+        def f(a):
+            along = [xp.linalg.vector_norm(a, axis=-1, ord=p) for p in (1, 3, -1, xp.inf)]
+            return xp.linalg.vector_norm(a), along
+    pinv: {code: "f = lambda a: xp.linalg.pinv(a)"}
+    svdvals: {code: "f = lambda a: xp.linalg.svdvals(a)"}
+    svd:
+      description: The sign of each pair of singular vectors is free, so only products are compared.
+      code: |
+        def f(a):
+            u, s, vh = xp.linalg.svd(a, full_matrices=False)
+            return s, u[..., :1] @ vh[..., :1, :], u @ vh
+    qr:
+      description: The sign of each column of Q is free, so it is taken from the diagonal of R.
+      code: |
+        def f(a):
+            q, r = xp.linalg.qr(a)
+            d = xp.linalg.diagonal(r)
+            return q * d[..., None, :], xp.conj(d)[..., None] * r
+  dtype: [float32, complex64]
+dims: {m: 4, n: 3}
+inputs:
+  a: {shape: [2, m, n], dtype: $dtype}
+checks: [forward_mode, second_order]
+fuzz: 16
+---
+name: linalg_$op
+title: xp.linalg.$op of a stack of square $dtype matrices
+tags: [ops, linalg]
+matrix:
+  op:
+    cholesky:
+      inputs: {a: {domain: spd}}
+      code: "f = lambda a: (xp.linalg.cholesky(a), xp.linalg.cholesky(a, upper=True))"
+    det: {code: "f = lambda a: xp.linalg.det(a)"}
+    eigh:
+      description: The sign of each eigenvector is free, so only projections are compared.
+      inputs: {a: {domain: symmetric}}
+      code: |
+        def f(a):
+            w, v = xp.linalg.eigh(a)
+            return w, v[..., :1] @ xp.conj(v[..., :1]).mT
+    eigvalsh: {inputs: {a: {domain: symmetric}}, code: "f = lambda a: xp.linalg.eigvalsh(a)"}
+    inv: {code: "f = lambda a: xp.linalg.inv(a)"}
+    matrix_power: {code: "f = lambda a: [xp.linalg.matrix_power(a, p) for p in (0, 3, -2)]"}
+    slogdet: {code: "f = lambda a: tuple(xp.linalg.slogdet(a))"}
+    solve:
+      inputs: {b: {shape: [n, 2], dtype: $dtype}}
+      code: "f = lambda a, b: (xp.linalg.solve(a, b), xp.linalg.solve(a, b[:, 0]))"
+  dtype: [float32, complex64]
+dims: {n: 4}
+inputs:
+  a: {shape: [2, n, n], dtype: $dtype}
+checks: [forward_mode, second_order]
+fuzz: 12
+---
+name: linalg_$op
+title: xp.linalg.$op, the main namespace's function under its other name
+tags: [ops, linalg]
+matrix:
+  op:
+    matmul: {code: "f = lambda a: xp.linalg.matmul(a, a.mT)"}
+    matrix_transpose: {code: "f = lambda a: xp.linalg.matrix_transpose(a)"}
+    tensordot: {code: "f = lambda a: xp.linalg.tensordot(a, 2 * a)"}
+    vecdot: {code: "f = lambda a: xp.linalg.vecdot(a, 2 * a)"}
+dims: {n: {default: 4, min: 0}}
+inputs:
+  a: {shape: [3, n]}
+fuzz: 8

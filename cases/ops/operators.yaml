@@ -1,0 +1,118 @@
+name: operator_$op
+title: The operator `$op`, between arrays and with a number on either side
+tags: [ops, operators]
+matrix:
+  op:
+    - add
+    - sub
+    - mul
+    - truediv
+    - floordiv
+    - mod
+    - pow: {inputs: {x: {range: [0, 4]}}}
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+  y: {shape: [n]}
+code: |
+  import operator
+
+  def f(x, y):
+      apply = getattr(operator, op)
+      return apply(x, y), apply(x, 2), apply(1.5, x)
+checks: [forward_mode, second_order]
+fuzz: 12
+---
+name: operator_$op
+title: The operator `$op`, which may write into its left side
+tags: [ops, operators]
+matrix:
+  op:
+    - iadd
+    - isub
+    - imul
+    - itruediv
+    - ifloordiv
+    - imod
+    - ipow: {inputs: {x: {range: [0, 4]}}}
+    - imatmul: {inputs: {y: {shape: [n, n]}}}
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+  y: {shape: [n]}
+code: |
+  import operator
+
+  def f(x, y):
+      return getattr(operator, op)(2 * x, y)
+fuzz: 12
+---
+name: operator_$op
+title: The operator `$op`, on a real and on a complex array
+tags: [ops, operators, complex]
+matrix:
+  op: [abs, neg, pos]
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+  z: {shape: [3, n], dtype: complex64}
+code: |
+  import operator
+
+  def f(x, z):
+      return getattr(operator, op)(x), getattr(operator, op)(z)
+fuzz: 12
+---
+name: operator_$op
+title: The operator `$op`, between matrices and vectors
+tags: [ops, operators]
+matrix:
+  op: [matmul]
+dims: {m: {default: 3, min: 0}, n: {default: 4, min: 0}}
+inputs:
+  a: {shape: [m, n]}
+  u: {shape: [m]}
+  v: {shape: [n]}
+code: |
+  def f(a, u, v):
+      return a @ a.T, a @ v, u @ a, v @ v
+checks: [forward_mode, second_order]
+fuzz: 16
+---
+name: operator_pow_whole
+title: Whole powers, which are smooth at zero and below it
+tags: [ops, operators]
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {value: [[0, -1, 2, -0.5], [1, 0, -3, 0.25], [0, 0, 1.5, -2]], shape: [3, n]}
+code: |
+  def f(x):
+      return x**0, x**1, x**2, x**3, x**2.0
+checks: [forward_mode, second_order]
+fuzz: 12
+---
+name: method_$op
+title: The method or attribute `$op`
+tags: [ops, methods]
+matrix:
+  op:
+    T: {code: "f = lambda x: x.T"}
+    mT: {code: "f = lambda x: x.mT"}
+    conj: {inputs: {x: {dtype: complex64}}, code: "f = lambda x: x.conj()"}
+    cumsum: {code: "f = lambda x: x.cumsum(1)"}
+    diagonal: {code: "f = lambda x: x.diagonal(1)"}
+    flatten: {code: "f = lambda x: x.flatten()"}
+    imag: {inputs: {x: {dtype: complex64}}, code: "f = lambda x: x.imag"}
+    max: {dims: {n: {min: 1}}, code: "f = lambda x: x.max()"}
+    mean: {dims: {n: {min: 1}}, code: "f = lambda x: (x.mean(), x.mean(0))"}
+    min: {dims: {n: {min: 1}}, code: "f = lambda x: x.min()"}
+    ravel: {code: "f = lambda x: x.ravel()"}
+    real: {inputs: {x: {dtype: complex64}}, code: "f = lambda x: x.real"}
+    reshape: {code: "f = lambda x: x.reshape(x.shape[1], 3)"}
+    squeeze: {code: "f = lambda x: x[:1].squeeze(0)"}
+    sum: {code: "f = lambda x: (x.sum(), x.sum(1))"}
+    swapaxes: {code: "f = lambda x: x.swapaxes(0, 1)"}
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+fuzz: 8
