@@ -8,7 +8,6 @@ import optree
 import pytest
 
 from gradharness import to_device, to_host
-from gradharness.backends import get_backend
 from gradharness.guards.recorder import Recorder
 from gradharness.guards.watching import watching
 from gradharness.leaves import Leaf

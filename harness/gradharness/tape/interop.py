@@ -1,19 +1,38 @@
 """What array-api-compat cannot be told through its public interface."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from gradharness.guards.patching import patched
 from gradharness.tape.libraries import OWNER, Function
 from gradharness.tape.namespace import adopting, namespace_of
 
-_lock = threading.Lock()
-_patches = ExitStack()
-_users = 0
+
+def shared(scope: Callable[[], AbstractContextManager[None]]) -> Function:
+    """A process-wide scope that the first of its users enters and the last one leaves."""
+    lock, entered, users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def join() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                entered.enter_context(scope())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    entered.close()
+
+    return join
 
 
+@shared
 @contextmanager
 def shared_namespaces() -> Iterator[None]:
     """Under a trace, `array_namespace` takes traced arrays and plain ones for one library.
@@ -22,19 +41,11 @@ def shared_namespaces() -> Iterator[None]:
     """
     from array_api_compat.common import _helpers
 
-    global _users
-    with _lock:
-        if not _users:
-            _patches.enter_context(patched(_helpers, "_cls_to_namespace", _ours_if_tracing))
-            _patches.enter_context(patched(_helpers, "_is_lazy_cls", _ours_are_eager))
-        _users += 1
-    try:
+    with (
+        patched(_helpers, "_cls_to_namespace", _ours_if_tracing),
+        patched(_helpers, "_is_lazy_cls", _ours_are_eager),
+    ):
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _patches.close()
 
 
 def _ours_if_tracing(original: Function) -> Function:

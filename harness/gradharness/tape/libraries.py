@@ -36,6 +36,10 @@ class Library:
         OWNER.clear()
 
 
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def attribute(module: Any, dotted: str) -> Any:
     return functools.reduce(getattr, dotted.split("."), module)
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from gradharness.guards.recorder import quiet
 from gradharness.tape.libraries import HOST, Function, Library, attribute, library_among, library_at
-from gradharness.tape.operations import Operation, thread
+from gradharness.tape.operations import Operation, report, thread
 
 _CONVERTERS = {"array", "asanyarray", "asarray", "ascontiguousarray", "from_dlpack"}
 _LIKES = {"empty_like", "full_like", "ones_like", "zeros_like"}
@@ -118,7 +119,9 @@ def _make(name: str, source: Library, target: Library, args: Any, kwargs: dict[s
         dtype = kwargs.get("dtype") or model.dtype
         return target.functions[name.removesuffix("_like")](model.shape, *rest, dtype=dtype)
     if target is HOST:
-        return source.functions["asnumpy"](source.functions[name](*args, **kwargs))
+        report("transfer", name)
+        with quiet():
+            return source.functions["asnumpy"](source.functions[name](*args, **kwargs))
     if name == "astype":
         return target.functions["asarray"](source.functions[name](*args, **kwargs))
     return target.functions[name](*args, **kwargs)

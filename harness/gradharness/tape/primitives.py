@@ -56,14 +56,14 @@ def primitive(
             result = forward(*plain(args), **{key: plain(kwargs[key]) for key in kwargs})
         boxed = _record(name, traced, result, args, kwargs) if traced else constant(result)
         if view and isinstance(boxed, Tracer) and xp.may_share_memory(result, plain(args[0])):
-            boxed.view = _view(args[0], lambda x, rest=args[1:]: function(x, *rest, **kwargs))
+            boxed.alias = _view(args[0], lambda x, rest=args[1:]: function(x, *rest, **kwargs))
         return boxed
 
     return function
 
 
 def _view(parent: Tracer, step: Function) -> View:
-    owner, steps, _ = parent.view or (parent, (), None)
+    owner, steps, _ = parent.alias or (parent, (), None)
     return View(owner, (*steps, step), owner.state)
 
 

@@ -62,25 +62,25 @@ class View(NamedTuple):
 
 
 class Tracer(Operators):
-    __slots__ = ("_state", "view")
+    __slots__ = ("_state", "alias")
 
     def __init__(self, value: Any, edge: Edge | None = None) -> None:
         self._state = State(value, edge)
-        self.view: View | None = None
+        self.alias: View | None = None
 
     @property
     def state(self) -> State:
-        view = self.view
+        view = self.alias
         if view is not None and view.seen is not (now := view.owner.state):
-            self._state, self.view = view.of(Tracer(*now)).state, view._replace(seen=now)
+            self._state, self.alias = view.of(Tracer(*now)).state, view._replace(seen=now)
         return self._state
 
     def become(self, new: Any) -> None:
         """Take on new contents, as do the arrays that would share this one's memory."""
-        if self.view is None:
+        if self.alias is None:
             self._state = new.state if isinstance(new, Tracer) else State(new, None)
         else:
-            self.view.owner.become(RULES["write_through"](self.view, new))
+            self.alias.owner.become(RULES["write_through"](self.alias, new))
 
     def __getattr__(self, name: str) -> Any:
         if name in Tracer.__slots__ or name.startswith("__array"):
@@ -161,9 +161,9 @@ class Tracer(Operators):
         return array
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        if getattr(np, ufunc.__name__, None) is not ufunc:
-            return without_rule(ufunc.__name__, getattr(ufunc, method), args, kwargs)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if vars(np).get(ufunc.__name__) is not ufunc:  # another library's, such as SciPy's
+            return without_rule(name, getattr(ufunc, method), args, kwargs)
         return TAPE.functions[name](*args, **kwargs)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -8,7 +8,8 @@ import cupy
 
 from gradharness.backends.cupy import hooks
 from gradharness.backends.cupy.library import CUDA
-from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction
+from gradharness.backends.cupy.tracing import dispatching
+from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
 from gradharness.backends.taped.backend import Dialect, TapeBackend
 from gradharness.errors import Unavailable
 from gradharness.names import Device
@@ -21,6 +22,14 @@ DIALECT = Dialect((CUDA,))
 class CupyBackend(TapeBackend):
     name = "cupy"
     device = "cuda"
+
+    def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+        with dispatching():
+            return super().vjp(f, primals)
+
+    def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+        with dispatching():
+            return super().jvp(f, primals, tangents)
 
     def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
         with hooks.counted():

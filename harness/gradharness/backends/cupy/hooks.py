@@ -17,16 +17,17 @@ import numpy as np
 from gradharness.backends.taped.accesses import report_indexing
 from gradharness.guards.patching import patched
 from gradharness.names import GuardName
-from gradharness.tape.libraries import HOST, Function, library_among
+from gradharness.tape.libraries import HOST, Function, library_among, words
 from gradharness.tape.operations import Operation, report
 from gradharness.tape.operators import ARITHMETIC, UNARY
 
 _LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
-_DOWNLOADS = {"asnumpy", "get", "to_device"}
 _CONVERTERS = "cupy._creation.from_data"
-_READING = """__bool__ __bytes__ __complex__ __float__ __format__ __int__ __reduce__ __repr__ __str__
-    dump dumps item nonzero reshape tobytes tofile tolist""".split()
-_UPLOADING = "_scatter_op choose compress put repeat set take".split()
+_READING = words(
+    """__bool__ __bytes__ __complex__ __float__ __format__ __int__ __reduce__ __repr__ __str__ dump
+    dumps item nonzero reshape tobytes tofile tolist"""
+)
+_UPLOADING = words("_scatter_op choose compress put repeat set take")
 
 # The call that reported last, and what. Holding its frame keeps another from taking its place.
 _reported: dict[FrameType, set[GuardName]] = {}
@@ -35,16 +36,17 @@ _reported: dict[FrameType, set[GuardName]] = {}
 @contextmanager
 def watched() -> Iterator[None]:
     array, flat = cupy.ndarray, cupy.flatiter
+    hooks: list[tuple[Any, str, Function]] = [
+        (array, "get", _watch_get),
+        (cupy._core, "array", _watch_upload),
+        (array, "__getitem__", functools.partial(_watch_indexing, "indexing")),
+        (array, "__setitem__", functools.partial(_watch_indexing, "assignment")),
+        *((flat, name, _watch_flat) for name in ("__getitem__", "__setitem__", "__next__")),
+        *((array, name, _watch_method) for name in _READING | _UPLOADING),
+    ]
     with ExitStack() as stack:
-        for owner, name, wrap in [
-            (array, "get", _watch_get),
-            (cupy._core, "array", _watch_upload),
-            (array, "__getitem__", functools.partial(_watch_indexing, "indexing")),
-            (array, "__setitem__", functools.partial(_watch_indexing, "assignment")),
-            *((flat, name, _watch_flat) for name in ("__getitem__", "__setitem__", "__next__")),
-            *((array, name, _watch_method) for name in _READING + _UPLOADING),
-        ]:
-            stack.enter_context(patched(owner, name, wrap))
+        for hook in hooks:
+            stack.enter_context(patched(*hook))
         stack.callback(_reported.clear)
         yield
 
@@ -85,7 +87,7 @@ def _watch_get(original: Function) -> Function:
     def get(array: Any, *args: Any, **kwargs: Any) -> Any:
         entry = _entry()
         if array.size:
-            _report("transfer" if _name(entry) in _DOWNLOADS else "host_read", entry)
+            _report("transfer" if _name(entry).endswith("to_device") else "host_read", entry)
         return original(array, *args, **kwargs)
 
     return get

@@ -7,13 +7,15 @@ import array_api_compat.cupy as compat
 import cupy
 import numpy as np
 
-from gradharness.backends.taped.backend import MIXED
-from gradharness.tape.libraries import Function, Library, attribute, standard
+from gradharness.backends.taped.accesses import MIXED
+from gradharness.tape.libraries import Function, Library, attribute, standard, words
 
 _FROM_COMPAT = {"isin", "searchsorted", "unstack", "vecdot"} | {
     f"linalg.{name}"
-    for name in """diagonal eigh matrix_norm matrix_rank outer pinv qr slogdet svd svdvals
-    tensordot trace vecdot vector_norm""".split()
+    for name in words(
+        """diagonal eigh matrix_norm matrix_rank outer pinv qr slogdet svd svdvals tensordot trace
+        vecdot vector_norm"""
+    )
 }
 
 

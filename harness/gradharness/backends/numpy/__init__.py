@@ -3,25 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradharness.backends.numpy import simulated
+from gradharness.backends.numpy import array
+from gradharness.backends.numpy.library import SIM
 from gradharness.backends.taped.backend import Dialect, TapeBackend
 from gradharness.names import Device
 from gradharness.tape.interop import shared_namespaces
 from gradharness.tape.libraries import HOST
 
-DIALECT = Dialect((simulated.SIM, HOST))
+DIALECT = Dialect((SIM, HOST))
 
 
 class NumpyBackend(TapeBackend):
     name = "numpy"
 
     def __init__(self, device: Device) -> None:
-        super().__init__(HOST if device == "cpu" else simulated.SIM)
+        super().__init__(HOST if device == "cpu" else SIM)
         self.device = device
+
+    def operations_run(self) -> int | None:
+        return array.arrays_made if self.device == "sim" else None
 
     @contextmanager
     def hooks(self) -> Iterator[None]:
-        with simulated.watched(), shared_namespaces():
+        with array.watched(), shared_namespaces():
             yield
 
 

@@ -1,20 +1,71 @@
-"""What CuPy's functions do on a real GPU besides computing."""
+"""What CuPy's functions do on a real GPU besides computing. `tests/conformance` holds us to it."""
 
-# The size of the result depends on the values, or the arguments are checked on the host.
-READS = frozenset(
-    """argwhere bincount compress extract flatnonzero nonzero unique unique_all unique_counts
-    unique_inverse unique_values""".split()
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradharness.tape.libraries import library_among, words
+
+# The size of the result depends on the values, or they are checked or formatted on the host.
+_READS = words(
+    """argwhere array2string array_repr array_str asarray_chkfinite bincount compress delete extract
+    flatnonzero histogram histogram2d histogramdd intersect1d mask_indices nanmax nanmin nonzero
+    place ravel_multi_index real_if_close save savetxt savez savez_compressed setdiff1d setxor1d
+    tril_indices tril_indices_from trim_zeros triu_indices triu_indices_from union1d unique
+    unique_all unique_counts unique_inverse unique_values unravel_index"""
 )
-# cuSOLVER reports convergence through the host.
-STATUS_READS = frozenset(
-    """linalg.eigh linalg.eigvalsh linalg.svd linalg.svdvals linalg.pinv linalg.lstsq""".split()
-)
+# cuSOLVER reports its status through the host.
+_STATUS_READS = {
+    f"linalg.{name}"
+    for name in words("cond eig eigh eigvals eigvalsh lstsq matrix_rank pinv svd svdvals")
+}
+# A function reads when it has a device array in one of these places.
+_READ_ARGUMENTS: dict[str, tuple[slice, str]] = {
+    "arange": (slice(0, 3), "start stop step"),
+    "average": (slice(2, 3), "weights"),
+    "linspace": (slice(2, 3), "num"),
+    "percentile": (slice(1, 2), "q"),
+    "quantile": (slice(1, 2), "q"),
+    "repeat": (slice(1, 2), "repeats"),
+}
+_READS_IF: dict[str, Callable[..., bool]] = {
+    "where": lambda *args: len(args) == 1,
+    "linalg.norm": lambda x, ord=None, axis=None, *_, **__: (
+        ord in (2, -2, "nuc") and (x.ndim if axis is None else np.size(axis)) == 2
+    ),
+    "linalg.matrix_norm": lambda x, ord=None, **_: ord in (2, -2, "nuc"),
+}
+
 # Host arrays are accepted, and copied across.
-UPLOADS = frozenset("take add.at".split())
+UPLOADS = words("add.at einsum maximum.at minimum.at put take")
+# Where sizes stand, which cannot be arrays.
+SIZES = dict.fromkeys(words("empty full ones zeros"), slice(0, 1))
+# What NumPy answers with a Python number stays on the device.
+GIVES_ARRAYS = words("allclose array_equal array_equiv count_nonzero")
+RANDOM_DTYPE = {f"random.{name}" for name in words("normal rand randn random_sample uniform")}
+MISSING = words(
+    """block geomspace histogram_bin_edges insert linalg.multi_dot matvec nanpercentile nanquantile
+    polyder polydiv polyint spacing vecmat"""
+)
+METHODS = words(
+    """all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy
+    cumprod cumsum diagonal dot fill flatten max mean min nonzero partition prod put ravel repeat
+    reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var view"""
+)
 
-ALL = READS | STATUS_READS | UPLOADS
+_ALL = _READS.union(_STATUS_READS, _READ_ARGUMENTS, _READS_IF, UPLOADS, SIZES, GIVES_ARRAYS)
 
-METHODS = """all any argmax argmin argpartition argsort astype choose clip compress conj conjugate
-    copy cumprod cumsum diagonal dot fill flatten max mean min nonzero partition prod put ravel
-    repeat reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var
-    view""".split()
+
+def has_any(name: str) -> bool:
+    return name in _ALL or name.startswith(("random.", "testing."))
+
+
+def reads(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name in _READ_ARGUMENTS:
+        positions, keywords = _READ_ARGUMENTS[name]
+        library = library_among((args[positions], [kwargs.get(key) for key in keywords.split()]))
+        return library is not None and library.device != "cpu"
+    if name in _READS_IF:
+        return _READS_IF[name](*args, **kwargs)
+    return name in _READS or name in _STATUS_READS or name.startswith("testing.")

@@ -1,4 +1,4 @@
-"""The events of indexing, which are the same on the simulated device and on a real one."""
+"""What is the same on the simulated device and on a real one."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import numpy as np
 
 from gradharness.tape.libraries import HOST, OWNER, library_among
 from gradharness.tape.operations import report
+
+MIXED = "host and device arrays were mixed: move one across with to_device or to_host"
 
 
 def report_indexing(shape: tuple[int, ...], key: Any, name: str) -> None:
@@ -19,9 +21,9 @@ def report_indexing(shape: tuple[int, ...], key: Any, name: str) -> None:
             integers += isinstance(part, int | np.integer) and not isinstance(part, bool)
             continue
         if library is HOST and part.ndim and part.size:
-            report("transfer", f"{name} with a list or a host array")
+            report("transfer", name)
         if part.dtype == bool:
-            report("host_read", f"{name} with a mask")
+            report("host_read", name)
         else:
             integers += not part.ndim
     if shape and integers == len(shape) == sum(part is not ... for part in parts):

@@ -16,6 +16,7 @@ from gradharness.backends.protocol import (
     FlatRule,
     Pullback,
 )
+from gradharness.backends.taped.accesses import MIXED
 from gradharness.dtypes import HostArray
 from gradharness.errors import Unsupported
 from gradharness.guards.recorder import quiet
@@ -31,7 +32,6 @@ from gradharness.tape.primitives import primitive
 from gradharness.tape.tracer import Tracer, is_inexact, plain
 from gradharness.trees import Array
 
-MIXED = "host and device arrays were mixed: move one across with to_device or to_host"
 # In CuPy's words, which the simulated device borrows.
 _REFUSED_MIX = re.compile(
     r"Unsupported type <class '(numpy\.ndarray|.*_Counted)'>"

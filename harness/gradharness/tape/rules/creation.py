@@ -12,7 +12,11 @@ def _convert(x: Any, dtype: Any, device: Any, order: str = "K") -> Any:
     return xp.array(x, dtype=dtype, device=device, order=order)
 
 
-_converted = primitive(_convert, lambda g, y, x, *_: xp.asarray(g, device=x.device))
+def _back_across(g: Any, y: Any, x: Any, *_: Any) -> Any:
+    return xp.asarray(g, device=x.device)
+
+
+_converted = primitive(_convert, _back_across)
 
 
 @composite("asarray asanyarray from_dlpack")
@@ -39,7 +43,7 @@ composite("array")(
 composite("ascontiguousarray")(
     lambda x, dtype=None, device=None: _converted(xp.atleast_1d(x), dtype, device or x.device, "C")
 )
-composite("asnumpy .get")(lambda x: _asarray(x, device="cpu"))
+composite("asnumpy .get")(primitive(xp.asnumpy, _back_across))
 composite(".to_device")(lambda x, device, stream=None: _asarray(x, device=device))
 
 

@@ -90,7 +90,7 @@ def _share(x: Any, y: Any, z: Any) -> Any:
 
 def _softmax_share(power: Function) -> Function:
     def share(x: Any, y: Any, z: Any) -> Any:
-        # From the gap, which keeps its digits when x and y are large, and is 0 for equal infinities.
+        # From the gap, which keeps its digits for large x and y. Equal infinities have none.
         tied = (x == y) & xp.isinf(x)
         gap = xp.where(tied, 0, x) - xp.where(tied, 0, y)
         small = power(xp.where(gap < 0, gap, -gap))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gradharness.guards.recorder import quiet
-from gradharness.tape.libraries import OWNER, attribute
+from gradharness.tape.libraries import OWNER, Function, attribute
 from gradharness.tape.namespace import xp
 from gradharness.tape.primitives import composite, differentiable, flat, primitive
 from gradharness.tape.tracer import (
@@ -106,7 +106,7 @@ def _written(g: Any, y: Any, x: Any, value: Any, key: tuple[Any, ...]) -> Any:
 
 
 get = primitive(_get, lambda g, y, x, key: scatter(g, key, x.shape), view=True)
-scatter = primitive(_scatter, lambda g, y, x, key, shape: _gather(g, key))
+scatter: Function = primitive(_scatter, lambda g, y, x, key, shape: _gather(g, key))
 put = primitive(_put, _kept, _written)
 
 composite("indexing")(lambda x, key: get(x, _resident(x, key)))

@@ -4,7 +4,6 @@ Eigenvectors and singular vectors are fixed only up to a phase, and within a rep
 a rotation. The rules are exact for any function that does not depend on that choice.
 """
 
-import functools
 from typing import Any
 
 from gradharness.tape.namespace import xp
@@ -163,7 +162,6 @@ composite("linalg.svd")(
 composite("linalg.qr")(
     lambda a, mode="reduced": _qr(a, mode="reduced")[1] if mode == "r" else _qr(a, mode=mode)
 )
-composite("linalg.multi_dot")(lambda arrays: functools.reduce(xp.dot, arrays))
 
 
 @composite("linalg.matrix_power")

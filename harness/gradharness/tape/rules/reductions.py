@@ -36,18 +36,18 @@ def _last(x: Any, axis: Any) -> Any:
 
 
 def _sum(
-    g: Any, y: Any, x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False
+    g: Any, y: Any, x: Any, axis: Any = None, *_: Any, dtype: Any = None, keepdims: bool = False
 ) -> Any:
     return xp.broadcast_to(kept(g, x, axis), x.shape)
 
 
 def _mean(
-    g: Any, y: Any, x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False
+    g: Any, y: Any, x: Any, axis: Any = None, *_: Any, dtype: Any = None, keepdims: bool = False
 ) -> Any:
     return _sum(g * (1 / max(_count(x, axis), 1)), y, x, axis)
 
 
-def _extreme(g: Any, y: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _extreme(g: Any, y: Any, x: Any, axis: Any = None, *_: Any, keepdims: bool = False) -> Any:
     y = kept(y, x, axis)
     hits = (x == y) | (xp.isnan(x) & xp.isnan(y))
     shares = xp.astype(hits / xp.sum(hits, axis=axis, keepdims=True), x.dtype)
@@ -60,7 +60,7 @@ def _products_before(x: Any) -> Any:
 
 
 def _prod(
-    g: Any, y: Any, x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False
+    g: Any, y: Any, x: Any, axis: Any = None, *_: Any, dtype: Any = None, keepdims: bool = False
 ) -> Any:
     # The product of all the others, without dividing by a zero.
     axes, rows = axes_of(x, axis), _last(x, axis)
@@ -94,6 +94,7 @@ def _var(
     x: Any,
     axis: Any = None,
     dtype: Any = None,
+    out: None = None,
     ddof: float = 0,
     keepdims: bool = False,
     correction: float = 0,

@@ -1,0 +1,46 @@
+"""Letting `cupy.concatenate` and its kin take traced arrays, as NumPy's functions do."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import cupy
+
+from gradharness.guards.patching import patched
+from gradharness.tape import rules
+from gradharness.tape.interop import shared
+from gradharness.tape.libraries import Function, attribute, library_among
+from gradharness.tape.tracer import RULES, TAPE
+
+
+@shared
+@contextmanager
+def dispatching() -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in _functions_with_rules():
+            module, _, function = name.rpartition(".")
+            owner = attribute(cupy, module) if module else cupy
+            stack.enter_context(patched(owner, function, functools.partial(_dispatch, name)))
+        yield
+
+
+@functools.cache
+def _functions_with_rules() -> list[str]:
+    """Ufuncs are left out, since they ask their arguments first."""
+    rules.load()
+    modules = {"": cupy, "linalg.": cupy.linalg, "fft.": cupy.fft}
+    return [
+        prefix + name
+        for prefix, module in modules.items()
+        for name, member in vars(module).items()
+        if prefix + name in RULES and not isinstance(member, type | cupy.ufunc)
+    ]
+
+
+def _dispatch(name: str, original: Function) -> Function:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        traced = library_among((args, tuple(kwargs.values()))) is TAPE
+        return (TAPE.functions[name] if traced else original)(*args, **kwargs)
+
+    return function

@@ -1,0 +1,199 @@
+"""An array on the simulated device: NumPy's values under CuPy's rules."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gradharness.backends.taped.accesses import MIXED, report_indexing
+from gradharness.names import GuardName
+from gradharness.tape import operations
+from gradharness.tape.libraries import OWNER, Function, each_array
+from gradharness.tape.namespace import namespace_of, xp
+from gradharness.tape.operations import Operation, thread
+from gradharness.tape.operators import Operators
+from gradharness.tape.tracer import TAPE, Tracer
+
+_watched = False
+arrays_made = 0
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    global _watched
+    outer, _watched = _watched, True
+    try:
+        yield
+    finally:
+        _watched = outer
+
+
+def report(check: GuardName, name: str, *, note: bool = False) -> None:
+    if _watched:
+        operations.report(check, name, note=note)
+
+
+def _read(name: str, convert: Function) -> Function:
+    def method(self: "SimArray", *args: Any, **kwargs: Any) -> Any:
+        result = convert(self._values, *args, **kwargs)
+        if self.size:
+            report("host_read", name)
+        return result
+
+    return method
+
+
+def _get(values: Any, stream: Any = None, order: Any = "C", out: Any = None, **_: Any) -> Any:
+    if out is None:
+        return values.copy(order)
+    out[...] = values
+    return out
+
+
+def _part(name: str) -> property:
+    def write(self: "SimArray", values: Any) -> None:
+        getattr(self, name)[...] = values
+
+    return property(lambda self: SimArray(getattr(self._values, name)), write)
+
+
+class SimArray(Operators):
+    """Not a subclass of `ndarray`, so that nothing can reach its values unseen.
+
+    `library` gives it the methods that compute, and NumPy's protocols.
+    """
+
+    __slots__ = ("__weakref__", "_values")
+    device = "sim"
+
+    def __init__(self, values: Any) -> None:
+        global arrays_made
+        arrays_made += 1
+        self._values = values
+
+    shape = property(lambda self: self._values.shape)
+    dtype = property(lambda self: self._values.dtype)
+    ndim = property(lambda self: self._values.ndim)
+    size = property(lambda self: self._values.size)
+    strides = property(lambda self: self._values.strides)
+    itemsize = property(lambda self: self._values.itemsize)
+    nbytes = property(lambda self: self._values.nbytes)
+    flags = property(lambda self: self._values.flags)
+    flat = property(lambda self: _Flat(self))
+    T, mT, real, imag = map(_part, ("T", "mT", "real", "imag"))
+
+    __bool__ = _read("bool()", bool)
+    __int__ = _read("int()", int)
+    __float__ = _read("float()", float)
+    __complex__ = _read("complex()", complex)
+    __repr__ = _read("repr()", repr)
+    __str__ = _read("str()", str)
+    __format__ = _read("format()", format)
+    __bytes__ = _read("bytes()", bytes)
+    __reduce__ = _read("pickling", lambda values: (SimArray, (values,)))
+    get = _read("get()", _get)
+    item = _read("item()", np.ndarray.item)
+    tolist = _read("tolist()", np.ndarray.tolist)
+    tobytes = _read("tobytes()", np.ndarray.tobytes)
+    tofile = _read("tofile()", np.ndarray.tofile)
+
+    def set(self, values: Any, stream: Any = None) -> None:
+        if (values.dtype, values.shape) != (self.dtype, self.shape):
+            raise TypeError("set takes a host array of the same dtype and shape")
+        report("transfer", "set()")
+        self._values[...] = values
+
+    def to_device(self, device: Any, *, stream: Any = None) -> Any:
+        return xp.asarray(self, device=device)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key: Any) -> "SimArray":
+        if not _watched and thread.counts is None:
+            return SimArray(self._values[_host_key(key)])
+        with Operation("indexing"):
+            part = SimArray(self._values[_host_key(key)])
+            if _watched:
+                report_indexing(self.shape, key, "indexing")
+        return part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(value, Tracer):
+            TAPE.functions["assignment"](self, key, value)
+            return
+        with Operation("assignment"):
+            self._values[_host_key(key)] = _assignable(key, value)
+            if _watched:
+                report_indexing(self.shape, key, "assignment")
+
+    def __copy__(self, memo: Any = None) -> "SimArray":
+        return SimArray(self._values.copy())
+
+    __deepcopy__ = __copy__
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return namespace_of(OWNER[SimArray])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        raise TypeError(
+            "Implicit conversion to a NumPy array is not allowed: this array is on the "
+            "simulated device. Use to_host(x) to copy it across on purpose"
+        )
+
+
+class _Flat:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return int(self._array.size)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array.ravel()[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        flat = self._array.flatten()
+        flat[key] = value
+        self._array[...] = flat.reshape(self._array.shape)
+
+
+def _host_key(key: Any) -> tuple[Any, ...]:
+    parts = [_host_part(part) for part in (key if isinstance(key, tuple) else (key,))]
+    # With an ellipsis a single element is a 0-d view, as it is in CuPy.
+    return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
+
+
+def _host_part(part: Any) -> Any:
+    if isinstance(part, slice):
+        ends = (part.start, part.stop, part.step)
+        return slice(*[int(end) if isinstance(end, SimArray) else end for end in ends])
+    return each_array(unwrap, SimArray, part)
+
+
+def _assignable(key: Any, value: Any) -> Any:
+    """CuPy uploads what an array of indices scatters, but fills a slice with scalars only."""
+    if not isinstance(value, np.ndarray | list | tuple):
+        return unwrap(value)
+    parts = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(part, SimArray | np.ndarray | list) for part in parts):
+        return unwrap(xp.asarray(value, device="sim"))
+    if not isinstance(value, np.ndarray) or value.size != 1:
+        raise ValueError(f"non-scalar numpy.ndarray cannot be used for fill: {MIXED}")
+    return value
+
+
+def unwrap(value: Any) -> Any:
+    """The values behind a device array, or behind those in a list. A host array is refused."""
+    kind = type(value)
+    if kind is SimArray:
+        return value._values
+    if kind is list or kind is tuple:
+        return kind(map(unwrap, value))
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"Unsupported type <class 'numpy.ndarray'>: {MIXED}")
+    return value

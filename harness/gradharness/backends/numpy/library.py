@@ -1,0 +1,144 @@
+"""The functions and methods of the simulated device: NumPy's, with CuPy's habits."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from gradharness.backends.numpy import habits
+from gradharness.backends.numpy.array import SimArray, report, unwrap
+from gradharness.backends.taped.accesses import MIXED
+from gradharness.tape.libraries import Function, Library, each_array, library_among, standard
+from gradharness.tape.namespace import numpy_name
+from gradharness.tape.operations import Operation
+from gradharness.tape.tracer import TAPE
+
+
+def _wrap(result: Any) -> Any:
+    if isinstance(result, np.ndarray):
+        return SimArray(result)
+    if isinstance(result, np.generic):
+        return SimArray(np.asarray(result))
+    if isinstance(result, np.random.Generator | np.random.RandomState):
+        return _Generator(result)
+    return each_array(_wrap, np.ndarray | np.generic, result)
+
+
+class _Generator:
+    """A random generator whose draws are on the device."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def __getattr__(self, name: str) -> Function:
+        return _simulate(f"random.{name}", getattr(self._generator, name))
+
+
+def _simulate(name: str, function: Function) -> Function:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return _wrap(function(*map(unwrap, args)))
+        result = function(*map(unwrap, args), **{key: unwrap(kwargs[key]) for key in kwargs})
+        return kwargs["out"] if isinstance(kwargs.get("out"), SimArray) else _wrap(result)
+
+    def run_kernel(*args: Any, **kwargs: Any) -> Any:
+        for arg in args:
+            if isinstance(arg, list | tuple):
+                raise TypeError(f"Unsupported type {type(arg)}: {MIXED}")
+        return run(*args, **kwargs)
+
+    def run_with_habits(*args: Any, **kwargs: Any) -> Any:
+        with Operation(name):
+            if name in habits.UPLOADS:
+                args, kwargs = _upload(args), {key: _upload(kwargs[key]) for key in kwargs}
+            if name in habits.SIZES and library_among(args[habits.SIZES[name]]):
+                raise TypeError(f"{name} takes sizes as integers, not as arrays on the device")
+            dtype = kwargs.pop("dtype", None) if name in habits.RANDOM_DTYPE else None
+            result = run(*args, **kwargs)
+            if habits.reads(name, args, kwargs):
+                report("host_read", name, note=name.startswith("linalg."))
+        if name in habits.GIVES_ARRAYS or name.startswith("random."):
+            result = each_array(_scalar, int | float, result)
+        return result if dtype is None else result.astype(dtype)
+
+    if isinstance(function, np.ufunc):
+        return run_kernel
+    return run_with_habits if habits.has_any(name) else run
+
+
+def _scalar(number: float) -> SimArray:
+    return SimArray(np.asarray(number))
+
+
+def _upload(value: Any) -> Any:
+    def upload(array: Any) -> SimArray:
+        if array.ndim and array.size:
+            report("transfer", "an upload")
+        return SimArray(array.copy())
+
+    if isinstance(value, tuple):
+        return tuple(map(_upload, value))
+    if isinstance(value, list) and library_among(value) is None:
+        value = np.asarray(value, dtype=None if value else int)
+    return each_array(upload, np.ndarray, value)
+
+
+def _convert(name: str, source: Any, *args: Any, **kwargs: Any) -> Any:
+    """`asarray` and its kin, the ordinary way onto the device."""
+    convert = standard(np, name)
+    if library_among([source]) is SIM:
+        values = convert(held := unwrap(source), *args, **kwargs)
+        return source if values is held else SimArray(values)
+    values = np.array(convert(source, *args, **kwargs))
+    if values.dtype.kind not in "biufc":
+        raise ValueError(f"Unsupported dtype {values.dtype}")
+    if values.ndim and values.size:
+        report("transfer", name)
+    return SimArray(values)
+
+
+def _find(name: str) -> Function:
+    if name in habits.MISSING:
+        raise AttributeError(f"CuPy has no {name}, and so neither has its simulated device")
+    if name == "asnumpy":
+        return lambda x, *args, **kwargs: (
+            x.get(*args, **kwargs) if isinstance(x, SimArray) else np.asarray(x)
+        )
+    if name in ("array", "asarray", "asanyarray", "ascontiguousarray", "from_dlpack"):
+        return functools.partial(_convert, name)
+    return _simulate(name, standard(np, name))
+
+
+def _method(name: str) -> Function:
+    run = _simulate(name, getattr(np.ndarray, name))
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if library_among(args[1:]) is TAPE:
+            return TAPE.functions[f".{name}"](*args, **kwargs)
+        with Operation(name):
+            return run(*args, **kwargs)
+
+    return method
+
+
+def _array_ufunc(_: SimArray, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    if library_among((args, kwargs.get("out"))) is TAPE:
+        return NotImplemented
+    if method == "__call__":
+        return _simulate(ufunc.__name__, ufunc)(*args, **kwargs)
+    return _simulate(f"{ufunc.__name__}.{method}", getattr(ufunc, method))(*args, **kwargs)
+
+
+def _array_function(_: SimArray, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    name = numpy_name(function)
+    if name in habits.MISSING or any(issubclass(kind, TAPE.array_types) for kind in types):
+        return NotImplemented
+    return SIM.functions[name](*args, **kwargs)
+
+
+_members = {name: _method(name) for name in habits.METHODS}
+_members |= {"__array_ufunc__": _array_ufunc, "__array_function__": _array_function}
+for _name, _member in _members.items():
+    setattr(SimArray, _name, _member)
+
+SIM = Library("sim", 1, (SimArray,), _find, "sim")
