@@ -17,7 +17,9 @@ from gradharness.backends.protocol import (
     Pullback,
 )
 from gradharness.backends.torch import arrays, counting, functions, hooks, settings, sim, transforms
+from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.modules import TorchDialect
+from gradharness.backends.torch.sim import limits
 from gradharness.dtypes import HostArray
 from gradharness.guards.recorder import listeners
 from gradharness.leaves import Leaf
@@ -29,20 +31,20 @@ from gradharness.trees import Array
 _HOST = torch.device("cpu")
 
 _MIXED_DEVICES = re.compile(
-    "(?i)on the same (gpu|device)"
-    "|expected device"
-    "|device type for generator"
-    r"|input type \(.*(cuda|lazy).* should be the same"
-    r"|and (weight|bias) type \(.*(cuda|lazy).* should be the same"
-    "|not at the same device"
+    "(?i)same (gpu|device)"
+    "|expected device|device type for generator"
+    r"|type \([\w.]*(cuda|lazy).* should be the same"
+    r"|expected tensor to have \S+ Device"
     "|to be on (the )?(gpu|cpu)"
-    "|must have same device"
+    "|CPU Scalar support for"
+    r"|iter\.device\(arg\)\.is_cuda|get_device\(\) =="
     "|1D CPU int64 tensor, but got .* (cuda|lazy)"
+    "|Could not run 'aten::slow_conv.* 'CUDA' backend"
 )
 _REFUSED_READ = re.compile(
     r"can't convert \S+ device type tensor to numpy"
     r"|Can't call numpy\(\) on Tensor that requires grad"
-    "|Unsupported device in DLTensor"
+    "|Unsupported device in DLTensor|Cannot pack tensors on lazy"
 )
 
 
@@ -83,17 +85,19 @@ class TorchBackend(TorchDialect, Backend):
         return _HOST if place == "host" else self.accelerator
 
     def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
-        with self._rules_inspected():
+        with self._around_pass():
             outputs, pull = transforms.vjp(f, primals)
 
         def pullback(cotangents: Cotangents) -> Cotangents:
-            with self._rules_inspected():
+            with self._around_pass():
                 return pull(cotangents)
 
         return outputs, pullback
 
-    def _rules_inspected(self) -> AbstractContextManager[None]:
-        """The host has no guards to install, but a rule's shape and dtype matter there too."""
+    def _around_pass(self) -> AbstractContextManager[None]:
+        if self.device == "sim":
+            return limits.told_apart()
+        # The host has no guards to install, but a rule's shape and dtype matter there too.
         return hooks.on_rules() if self.device == "cpu" and listeners() else nullcontext()
 
     def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
@@ -106,8 +110,7 @@ class TorchBackend(TorchDialect, Backend):
         return transforms.vmap(f)
 
     def compile(self, f: FlatFunction) -> FlatFunction:
-        compiled: FlatFunction = torch.compile(f)
-        return compiled
+        return compiled_on_host(f, self) if self.device == "sim" else compiled(f)
 
     def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
         return counting.count_operations(f, primals)

@@ -1,7 +1,8 @@
 """The operators whose CUDA kernels copy between host and device, and when they do.
 
 On `cuda` most would be caught anyway, by the `item`, `nonzero` or `copy_` inside them. On `sim`,
-where a CPU kernel runs instead, this table is all there is.
+where a CPU kernel runs instead, this table is all there is. It is what the driver saw over torch's
+own operator samples, and `tests/backends/torch/test_opinfo.py` holds it to a GPU.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,60 +23,122 @@ class Crossing(NamedTuple):
 Rule: TypeAlias = Callable[..., Iterator[Crossing]]  # takes the operator's arguments
 
 
-def _copy(target: Array, source: Array, *_: Any) -> Iterator[Crossing]:
-    if not isinstance(source, torch.Tensor) or source.is_cpu == target.is_cpu or not target.numel():
+def _copy(target: Array, source: Any, *_: Any) -> Iterator[Crossing]:
+    if not isinstance(source, torch.Tensor) or source.is_meta or target.is_meta:
         return
-    if target.is_cpu:
+    if target.is_cpu and not source.is_cpu and target.numel():
         yield Crossing("transfer", "a copy to the host")
-    elif source.ndim:
+    elif source.is_cpu and not target.is_cpu and target.numel() and source.ndim:
         yield Crossing("transfer", "a copy to the device")
 
 
-def _is_mask(index: Array) -> bool:
-    return index.dtype in (torch.bool, torch.uint8)
+def _is_device_mask(index: Array) -> bool:
+    return index.dtype in (torch.bool, torch.uint8) and not index.is_cpu
 
 
 def _index(tensor: Array, indices: list[Array | None], **_: Any) -> Iterator[Crossing]:
-    given = [index for index in indices if index is not None]
-    if any(_is_mask(index) and not index.is_cpu for index in given):
+    given = [index for index in indices if index is not None and index.numel()]
+    if any(map(_is_device_mask, given)):
         yield Crossing("host_read", "indexing with a mask")
-    if any(index.is_cpu and index.ndim and index.numel() for index in given):
-        yield Crossing("transfer", "indexing with a list or a host tensor")
+    if any(index.is_cpu and index.ndim for index in given):
+        yield Crossing("transfer", "indexing with a host tensor")
 
 
 def _index_put(
     tensor: Array, indices: list[Array | None], values: Array, accumulate: bool = False, *_: Any
 ) -> Iterator[Crossing]:
     given = [index for index in indices if index is not None]
-    one_mask = len(given) == 1 and _is_mask(given[0]) and not given[0].is_cpu
+    one_mask = len(given) == 1 and _is_device_mask(given[0])
     if accumulate or not (one_mask and values.is_cpu and values.numel() == 1):  # else a fill
         yield from _index(tensor, indices)
 
 
-def _reads(operation: str, *, note: bool = False) -> Rule:
-    def rule(*_: Any, **__: Any) -> Iterator[Crossing]:
-        yield Crossing("host_read", operation, note)
+def _always(*_: Any, **__: Any) -> bool:
+    return True
+
+
+def _rule(crossing: Crossing, when: Callable[..., Any] = _always) -> Rule:
+    def rule(*args: Any, **kwargs: Any) -> Iterator[Crossing]:
+        if when(*args, **kwargs):
+            yield crossing
 
     return rule
 
 
+def _reads(operation: str, when: Callable[..., Any] = _always) -> Rule:
+    return _rule(Crossing("host_read", operation), when)
+
+
+def _not_empty(tensor: Array, *_: Any, **__: Any) -> bool:
+    return bool(tensor.numel())
+
+
+def _value_on_device(*args: Any) -> bool:
+    return isinstance(args[-1], torch.Tensor) and not args[-1].is_cpu
+
+
+def _compares(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and _not_empty(a) and not a.is_set_to(b)
+
+
+def _sorts(elements: Array, among: Array, *, assume_unique: bool = False, **_: Any) -> bool:
+    """Against many values, `isin` goes by way of `unique`."""
+    return not assume_unique and among.numel() >= int(10 * elements.numel() ** 0.145) > 0
+
+
+def _has_long_slices(tensor: Array, dim: int = -1, *_: Any) -> bool:
+    return bool(tensor.ndim and tensor.shape[dim] > 2048)
+
+
+_STATUS = Crossing("host_read", "a linear-algebra status check", note=True)
+_LENGTHS = Crossing("transfer", "ctc_loss(), for its lengths,")
+
 RULES: dict[str, Rule] = {
     "copy_": _copy,
-    "_local_scalar_dense": _reads("taking a tensor's value as a number"),
-    "index.Tensor": _index,
+    "_local_scalar_dense": _reads("taking a tensor as a number"),
+    "equal": _reads("equal()", _compares),
+    # Shapes that depend on the data
+    **dict.fromkeys(("index.Tensor", "index.Tensor_out"), _index),
     "_index_put_impl_": _index_put,
-    **{
-        name: _reads(f"{name.partition('.')[0].strip('_2')}()")
-        for name in (
-            "nonzero",
-            "masked_select",
-            "_unique",
-            "_unique2",
-            "unique_dim",
-            "unique_consecutive",
-            "bincount",
-            "equal",
-        )
-    },
-    "_linalg_check_errors": _reads("a linear-algebra status check", note=True),
+    **dict.fromkeys(("nonzero", "nonzero.out"), _reads("nonzero()", _not_empty)),
+    **dict.fromkeys(("masked_select", "masked_select.out"), _reads("masked_select()", _not_empty)),
+    **dict.fromkeys(("_unique", "_unique2", "unique_dim"), _reads("unique()", _not_empty)),
+    "unique_consecutive": _reads("unique_consecutive()", _not_empty),
+    "bincount": _reads("bincount()", _not_empty),
+    "repeat_interleave.Tensor": _reads(
+        "repeat_interleave() with no output_size",
+        lambda repeats, output_size=None: output_size is None and repeats.numel(),
+    ),
+    "one_hot": _reads("one_hot() with no num_classes", lambda _, classes=-1: classes == -1),
+    # Arguments that the kernel needs, or validates, on the host
+    "masked_fill_.Tensor": _reads("masked_fill() with a tensor for its value", _value_on_device),
+    "index_fill_.int_Tensor": _reads("index_fill() with a tensor for its value", _value_on_device),
+    "histc": _reads("histc() with no range", lambda _, bins=100, low=0, high=0: low == high),
+    **dict.fromkeys(
+        ("normal.Tensor_Tensor", "normal.float_Tensor"),
+        _reads("normal() with a tensor for its std", lambda _, std, **__: std.numel()),
+    ),
+    **dict.fromkeys(
+        ("searchsorted.Tensor", "searchsorted.Scalar"),
+        _reads("searchsorted() with a sorter", lambda *_, sorter=None, **__: sorter is not None),
+    ),
+    "segment_reduce": _reads(
+        "segment_reduce()",
+        lambda *_, lengths=None, unsafe=False, **__: lengths is not None and not unsafe,
+    ),
+    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), _rule(_LENGTHS)),
+    # Algorithms that steer from the host
+    "isin.Tensor_Tensor": _reads("isin()", _sorts),
+    "mode": _reads("mode()", _has_long_slices),
+    **dict.fromkeys(
+        (
+            *("_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig"),
+            *("_linalg_eigvals", "linalg_lstsq.out", "linalg_matrix_exp", "cholesky"),
+            *("linalg_ldl_factor_ex", "linalg_ldl_solve"),
+        ),
+        _rule(_STATUS),
+    ),
 }
+
+# These formulas read on every device but CUDA, so what they do on `sim` predicts nothing.
+SILENT_ON_CUDA = {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}

@@ -10,8 +10,11 @@ import torch
 
 from gradharness.backends.torch import sim
 from gradharness.backends.torch.hooks.crossings import RULES, Rule
-from gradharness.backends.torch.hooks.events import report
+from gradharness.backends.torch.hooks.events import report_crossing
+from gradharness.backends.torch.untraced import untraced
 from gradharness.guards.recorder import quiet
+
+_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def watched(device: Any) -> AbstractContextManager[None]:
@@ -32,21 +35,38 @@ def overriding(key: str) -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
-            for name, rule in RULES.items():
+            for name in RULES:
+                if _is_composite(name):  # It is made of operators that are watched themselves.
+                    continue
                 original = torch.library.get_kernel(f"aten::{name}", key)
-                library.impl(name, _override(rule, original), key, with_keyset=True)
+                library.impl(name, _override(name, original), key, with_keyset=True)
         yield
     finally:
         library._destroy()
 
 
-def _override(rule: Rule, original: Any) -> Callable[..., Any]:
+def _is_composite(name: str) -> bool:
+    key = "CompositeImplicitAutograd"
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key))
+
+
+def _override(name: str, original: Any) -> Callable[..., Any]:
+    schema = torch._C._get_schema(*f"aten::{name}".partition(".")[::2])
+    tensors = {i for i, argument in enumerate(schema.arguments) if str(argument.type) == "Tensor"}
+
+    @untraced
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A number that torch had wrapped in a tensor arrives bare, and must be wrapped again.
-        if rule is RULES["copy_"] and not isinstance(args[1], torch.Tensor):
-            return args[0].fill_(args[1])
+        # A number that torch had wrapped in a tensor reaches Python bare.
+        wrapped = [
+            torch.scalar_tensor(value, dtype=_WRAPPED[type(value)], device="cpu")
+            if position in tensors and type(value) in _WRAPPED
+            else value
+            for position, value in enumerate(args)
+        ]
         with torch._C.DisableTorchFunction():
-            return _run(rule, functools.partial(original.call_boxed, keys), *args, **kwargs)
+            return _run(
+                RULES[name], functools.partial(original.call_boxed, keys), *wrapped, **kwargs
+            )
 
     return kernel
 
@@ -58,5 +78,5 @@ def _run(rule: Rule, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     with quiet():
         result = kernel(*args, **kwargs)
     for check, operation, note in crossings:
-        report(check, operation, note=note)
+        report_crossing(check, operation, note=note)
     return result

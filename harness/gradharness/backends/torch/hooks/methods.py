@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from gradharness.backends.torch import sim
-from gradharness.backends.torch.hooks.events import Conversion, report, thread
+from gradharness.backends.torch.hooks.events import Conversion, report_element, thread
+from gradharness.backends.torch.untraced import untraced
 from gradharness.guards.patching import patched
 from gradharness.trees import Array
 
@@ -26,7 +27,6 @@ _CONVERSIONS = {
     "__contains__": "the operator `in`",
     "__format__": "formatting",
     "__repr__": "printing",
-    "numpy": "numpy()",
 }
 
 
@@ -43,12 +43,15 @@ def watched() -> Iterator[None]:
         stack.callback(_disown_sequence_protocol, torch.Tensor)
         for name, hook in hooks.items():
             stack.enter_context(patched(torch.Tensor, name, hook))
+        pickling = functools.partial(_converting, "pickling")
+        stack.enter_context(patched(torch.storage.TypedStorage, "__reduce__", pickling))
         _disown_sequence_protocol(torch.Tensor)
         yield
 
 
 def _converting(label: str, method: Method) -> Method:
     @functools.wraps(method)
+    @untraced
     def convert(tensor: Array, *args: Any, **kwargs: Any) -> Any:
         outer = thread.conversion
         thread.conversion = outer or Conversion(label)
@@ -62,10 +65,11 @@ def _converting(label: str, method: Method) -> Method:
 
 def _reading(method: Method) -> Method:
     @functools.wraps(method)
+    @untraced
     def getitem(tensor: Array, index: Any) -> Array:
         result = method(tensor, index)
         if _is_one_element(tensor, index):
-            report("scalar_index", "indexing")
+            report_element("indexing")
         return result
 
     return getitem
@@ -73,23 +77,25 @@ def _reading(method: Method) -> Method:
 
 def _writing(method: Method) -> Method:
     @functools.wraps(method)
+    @untraced
     def setitem(tensor: Array, index: Any, value: Any) -> None:
         if tensor.device == sim.DEVICE and isinstance(value, int | float | complex):
             # As torch does for CUDA alone, where it spares `x[mask] = 0` a read.
             value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
         method(tensor, index, value)
         if _is_one_element(tensor, index):
-            report("scalar_index", "assignment by index")
+            report_element("assignment by index")
 
     return setitem
 
 
 def _selecting(method: Method) -> Method:
     @functools.wraps(method)
+    @untraced
     def select(tensor: Array, *args: Any, **kwargs: Any) -> Array:
         result = method(tensor, *args, **kwargs)
         if result.ndim == 0 and _on_device(tensor):
-            report("scalar_index", "select()")
+            report_element("select()")
         return result
 
     return select
@@ -97,10 +103,11 @@ def _selecting(method: Method) -> Method:
 
 def _iterating(method: Method) -> Method:
     def reported(element: Array) -> Array:
-        report("scalar_index", "iteration")
+        report_element("iteration")
         return element
 
     @functools.wraps(method)
+    @untraced
     def iterate(tensor: Array) -> Any:
         items = method(tensor)
         return map(reported, items) if tensor.ndim == 1 and _on_device(tensor) else items

@@ -12,8 +12,9 @@ from traceback import walk_stack
 from typing import Any
 
 import torch
-import torch.fx.traceback
+from torch.fx import traceback as fx_traceback
 
+from gradharness.backends.torch.untraced import untraced
 from gradharness.guards.patching import patched
 from gradharness.names import Phase
 from gradharness.sites import Site, user_site
@@ -37,12 +38,12 @@ def current_phase() -> Phase | None:
     return "backward" if torch._C._current_graph_task_id() >= 0 else None
 
 
-def responsible_site() -> Site | None:
-    """The user's line that is running, or else the one whose derivative is."""
+def responsible() -> tuple[Site | None, Any]:
+    """The user's line that is running, or else the line and the node whose derivative is."""
     site, node = user_site(), torch._C._current_autograd_node()
     if node is None or (site is not None and _inside_engine(site)):
-        return site
-    return origin_of(node).site or site
+        return site, None
+    return origin_of(node).site or site, node
 
 
 def _inside_engine(site: Site) -> bool:
@@ -57,7 +58,7 @@ def _inside_engine(site: Site) -> bool:
 @contextmanager
 def tracked() -> Iterator[None]:
     with (
-        patched(torch.fx.traceback, "format_stack", _noting_origin),
+        patched(fx_traceback, "format_stack", _noting_origin),
         patched(torch.autograd, "_engine_run_backward", _on_this_thread),
         _anomaly_mode(),
     ):
@@ -65,13 +66,12 @@ def tracked() -> Iterator[None]:
 
 
 def _noting_origin(format_stack: Callable[[], list[str]]) -> Callable[[], Origin]:
+    @untraced
     def note() -> Origin:
         # The NaN checks are on only if the user asked for anomaly mode, and wants its traces.
-        wanted = (
-            torch.is_anomaly_check_nan_enabled() or torch.fx.traceback.should_preserve_node_meta
-        )
-        origin = Origin(format_stack() if wanted else ())
-        origin.site, origin.autocast = responsible_site(), torch._C._is_any_autocast_enabled()
+        wanted = torch.is_anomaly_check_nan_enabled()
+        origin = Origin(format_stack() if wanted or fx_traceback.should_preserve_node_meta else ())
+        origin.site, origin.autocast = responsible()[0], torch._C._is_any_autocast_enabled()
         return origin
 
     return note

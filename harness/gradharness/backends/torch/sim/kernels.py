@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from gradharness.backends.torch.sim import strictness
+from gradharness.backends.torch.sim import limits
 from gradharness.backends.torch.sim.memory import CPU_KEY, on_device, on_host, point
-from gradharness.errors import Unsupported
+from gradharness.backends.torch.sim.strictness import Strictness
+from gradharness.backends.torch.untraced import untraced
 from gradharness.trees import Array
 
 _HOST = torch.device("cpu")
@@ -27,8 +28,9 @@ class Kernel:
         self._on_cpu = op._handle.redispatch_boxed
         self._writes = schema.is_mutable
         self._positions = [i for i, a in enumerate(schema.arguments) if "Tensor" in str(a.type)]
-        self._rules = strictness.Rules(op)
+        self._strictness = Strictness(op)
 
+    @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         Kernel.launches += 1
         with torch._C.DisableTorchFunction():
@@ -47,16 +49,15 @@ class Kernel:
                 options[name] = value if value is None else operands.lower(value, number=False)
             elif value is not None:
                 options[name] = _HOST
-        if operands.any_on_host or self._rules.always:
-            self._rules.enforce(args, kwargs)
+        if operands.any_on_host or self._strictness.always:
+            self._strictness.enforce(args, kwargs, operands.any_on_host)
         try:
             if operands.any_number:  # Only the Python binding can wrap a number as torch did.
                 result = self._op.overloadpacket(*lowered, **options)
             else:
                 result = self._on_cpu(CPU_KEY, *lowered, **options)
-        except NotImplementedError as error:
-            if limit := strictness.limit_behind(error, self._name):
-                raise limit from None
+        except RuntimeError as error:
+            limits.refuse_if_limit(error)
             raise
         return operands.lift_written(result) if self._writes else operands.lift(result)
 
@@ -91,7 +92,7 @@ class _Operands:
     def lift(self, value: Any) -> Any:
         if isinstance(value, _Tensor):
             if value.layout != torch.strided or value.is_quantized or value.is_nested:
-                raise Unsupported(strictness.DENSE_ONLY)
+                limits.refuse_layout()
             return on_device(value, self._storage_over(value))
         if type(value) in (list, tuple):
             return type(value)(map(self.lift, value))
@@ -119,6 +120,7 @@ class _Operands:
 _kernels: dict[int, Kernel] = {}  # by the operator's id, which hashes faster than it does
 
 
+@untraced
 def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     kernel = _kernels.get(id(op)) or _kernels.setdefault(id(op), Kernel(op))
     return kernel(*args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 
 from gradharness.trees import Array
 
-DEVICE = torch.device("lazy", 0)
+DEVICE, _HOST = torch.device("lazy", 0), torch.device("cpu")
 
 _C = torch._C
 # These kernels touch only a tensor's description, so they work on any device.
@@ -19,20 +19,29 @@ _alias = torch.ops.aten.alias.default._handle.redispatch_boxed
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
 
+def is_simulated(device: Any) -> bool:
+    return str(device).partition(":")[0] == DEVICE.type
+
+
 def on_host(tensor: Array) -> Array:
     if tensor._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-    host = (
-        _empty(tensor.dtype)
-        .new()
-        .set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    storage = tensor.untyped_storage()
+    try:
+        memory = storage.host
+    except AttributeError:  # C++ has made a storage of its own around our pointer.
+        memory = _C._construct_storage_from_data_pointer(
+            storage.data_ptr(), _HOST, storage.nbytes()
+        )
+    host = _empty(tensor.dtype).new()
+    return _with_flags(
+        host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride()), tensor
     )
-    return _with_flags(host, tensor)
 
 
 def on_device(host: Array, storage: Any = None) -> Array:
     """`storage` is the device storage over the same memory, if there is one already."""
-    tensor = _alias(_META_KEY, _blank(host.dtype))
+    tensor = _alias(_META_KEY, _blank(host.dtype, torch.is_inference_mode_enabled()))
     point(tensor, host, storage)
     return _with_flags(tensor, host)
 
@@ -70,8 +79,8 @@ class _Blank(torch.Tensor):  # type: ignore[misc]
 
 
 @functools.cache
-def _blank(dtype: Any) -> Array:
-    with torch.inference_mode(False):
+def _blank(dtype: Any, inference: bool) -> Array:
+    with torch.inference_mode(inference):
         return torch.Tensor._make_wrapper_subclass(_Blank, (0,), dtype=dtype, device=DEVICE)
 
 

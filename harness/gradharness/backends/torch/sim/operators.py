@@ -5,20 +5,29 @@ from typing import Any
 
 import torch
 
+from gradharness.backends.torch.sim import limits
 from gradharness.backends.torch.sim.kernels import Kernel, run
 from gradharness.backends.torch.sim.memory import CPU_KEY, on_device, on_host
+from gradharness.backends.torch.untraced import untraced
 from gradharness.trees import Array
 
 aten = torch.ops.aten
 
-# These only describe memory, which their CPU kernels can do for any device.
-_DESCRIPTIVE = (
+# Their CPU kernels only describe memory or call other operators, and so serve any device.
+_PORTABLE = (
     *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
     *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
-    "is_set_to",
+    *("is_set_to", "select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter"),
 )
 # Left to their generic kernels, these would take a branch meant for another kind of device.
-_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm")
+_WHOLE = (
+    *("convolution", "convolution_backward", "native_layer_norm", "native_group_norm"),
+    *("one_hot", "_linalg_check_errors"),
+)
+_OTHER_LAYOUTS = (
+    *("_sparse_coo_tensor_with_dims_and_tensors", "sparse_compressed_tensor.comp_plain_value_size"),
+    *("sparse_compressed_tensor.comp_plain_value", "_nested_tensor_from_tensor_list"),
+)
 
 # torch cannot find a fallback while a dispatch mode is suspended, as it is in `torch.tensor`.
 _BEHIND_MODES = ("_local_scalar_dense", "empty.memory_format", "empty_strided", "fill_.Scalar")
@@ -31,7 +40,7 @@ def register() -> list[Any]:
     kernels = {
         **{
             name: functools.partial(_op(name)._handle.redispatch_boxed, CPU_KEY)
-            for name in _DESCRIPTIVE
+            for name in _PORTABLE
         },
         **{name: Kernel(_op(name)) for name in _WHOLE + _BEHIND_MODES},
         "copy_": _Copy(aten.copy_.default),
@@ -40,6 +49,8 @@ def register() -> list[Any]:
     }
     for name, kernel in kernels.items():
         library.impl(name, kernel, "Lazy")
+    for name in _OTHER_LAYOUTS:  # at autograd's key, the last that they share with dense tensors
+        library.impl(name, limits.refuse_layout, "AutogradLazy")
     # Or `Module.to` would make new parameters, and so untie tied ones.
     for key in ("Lazy", "AutogradLazy"):
         library.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
@@ -62,6 +73,7 @@ def _is_simulated(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "lazy"
 
 
+@untraced
 def _to_copy(
     tensor: Any, *, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> Array:

@@ -1,32 +1,80 @@
-"""What CUDA refuses and a CPU kernel would not, and what the simulation has to refuse."""
+"""What CUDA refuses and a CPU kernel would not, as measured over torch's own operator samples."""
 
 from typing import Any
 
 import torch
 
+from gradharness.backends.torch.functions import is_inexact
+from gradharness.backends.torch.sim.generators import is_on_device
 from gradharness.backends.torch.sim.memory import DEVICE
-from gradharness.errors import Unsupported
+from gradharness.trees import Array
 
-_WAY_OUT = "run this on the device 'cuda', or on 'cpu' without the device checks"
-DENSE_ONLY = f"the simulated device has no sparse, nested or quantized tensors: {_WAY_OUT}"
-
-# Arguments that may be on the host whatever their shape.
+# Operators that take a 0-d host tensor for any argument that they only read.
+_TAKE_HOST_SCALARS = {
+    *("add", "sub", "rsub", "mul", "div", "floor_divide", "fmod", "remainder", "pow", "ldexp"),
+    *("atan2", "copysign", "hypot", "heaviside", "xlogy", "fmax", "fmin", "maximum", "minimum"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "where", "linspace", "logspace"),
+}
+_FAMILIES_TAKING_HOST_SCALARS = ("bitwise_", "logical_", "special_", "__", "_foreach_", "_fused_")
+# By operator, the arguments that may be a 0-d host tensor, and those that may be any.
+_HOST_SCALARS = {
+    **dict.fromkeys(("fill", "masked_fill", "index_fill"), ("value",)),
+    "_index_put_impl": ("values",),
+    "addcmul": ("tensor2",),
+    "lerp": ("weight",),
+    "linalg_pinv": ("atol", "rtol"),
+}
 _HOST_ARRAYS = {
-    "index": {"indices"},
-    "_index_put_impl": {"indices"},
+    **dict.fromkeys(("index", "_index_put_impl"), ("indices",)),
+    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), ("input_lengths", "target_lengths")),
+    **dict.fromkeys(("_foreach_addcmul", "_foreach_addcdiv"), ("scalars",)),
 }
 
+_NOT_FOR_INTEGERS = {
+    *("mm", "bmm", "addmm", "addmv", "addbmm", "baddbmm", "dot", "vdot", "convolution"),
+    *("avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices"),
+}
+_NOT_ON_CUDA = {"histogram", "_histogramdd_bin_edges", "_histogramdd_from_bin_tensors"}
 
-class Rules:
+
+class Strictness:
+    """The checks for one operator. Unless `always`, only a host tensor can fail them."""
+
     def __init__(self, op: Any) -> None:
-        self._name = op._schema.name.removeprefix("aten::").removesuffix("_")
+        namespace, _, name = op._schema.name.partition("::")
+        self._name = name.removesuffix("_")
         self._arguments = op._schema.arguments
-        self.always = False
+        self._names = [argument.name for argument in self._arguments]
+        self._takes_host_scalars = (
+            namespace != "aten"
+            or self._name in _TAKE_HOST_SCALARS
+            or name.startswith(_FAMILIES_TAKING_HOST_SCALARS)
+        )
+        self.always = bool(
+            self._name in _NOT_FOR_INTEGERS | _NOT_ON_CUDA
+            or {"generator", "driver"}.intersection(self._names)
+        )
 
-    def enforce(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = dict(zip((a.name for a in self._arguments), args, strict=False)) | kwargs
-        if given.get("device") is not None:
-            return
+    def enforce(self, args: tuple[Any, ...], kwargs: dict[str, Any], any_on_host: bool) -> None:
+        given = dict(zip(self._names, args, strict=False)) | kwargs
+        if any_on_host:
+            self._enforce_placement(given)
+        if given.get("generator") is not None and not is_on_device(given["generator"]):
+            raise RuntimeError(
+                f"Expected a '{DEVICE.type}' device type for generator but found 'cpu'"
+            )
+        if given.get("driver") not in (None, "gels") and self._name == "linalg_lstsq":
+            raise RuntimeError(
+                "torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA"
+            )
+        if self._name in _NOT_ON_CUDA:
+            raise NotImplementedError(f"{self._name} is not implemented on CUDA")
+        if self._name in _NOT_FOR_INTEGERS and not is_inexact(args[0]) and args[0].numel():
+            raise NotImplementedError(
+                f"{self._name} is not implemented for {args[0].dtype} on CUDA"
+            )
+
+    def _enforce_placement(self, given: dict[str, Any]) -> None:
         for argument in self._arguments:
             value = given.get(argument.name)
             for tensor in value if isinstance(value, list | tuple) else [value]:
@@ -34,26 +82,12 @@ class Rules:
                 if on_host and not self._may_be_on_host(argument, tensor):
                     raise RuntimeError(
                         "Expected all tensors to be on the same device, but found at least two "
-                        f"devices, {DEVICE} and cpu! ({argument.name} of {self._name} is on cpu)"
+                        f"devices, {DEVICE} and cpu! (`{argument.name}` of {self._name} is on cpu)"
                     )
 
-    def _may_be_on_host(self, argument: Any, tensor: Any) -> bool:
+    def _may_be_on_host(self, argument: Any, tensor: Array) -> bool:
         if argument.name in _HOST_ARRAYS.get(self._name, ()):
             return True
-        return tensor.ndim == 0 and not argument.is_write
-
-
-def limit(what: str) -> Unsupported:
-    return Unsupported(f"the simulated device {what}: {_WAY_OUT}")
-
-
-def limit_behind(error: NotImplementedError, operator: str) -> Unsupported | None:
-    """The simulation's own limit, if that is what a CPU kernel's error comes to."""
-    if "with arguments from the 'CPU' backend" in str(error):
-        return limit(f"cannot run {operator}, which has no CPU kernel")
-    if any(
-        f"not implemented for '{half}'" in str(error)
-        for half in ("Half", "BFloat16", "ComplexHalf")
-    ):
-        return limit(f"cannot run {operator} in half precision, as its CPU kernel cannot")
-    return None
+        if tensor.ndim or argument.is_write:
+            return False
+        return self._takes_host_scalars or argument.name in _HOST_SCALARS.get(self._name, ())

@@ -1,0 +1,45 @@
+"""`torch.compile`, for the `compiled` check."""
+
+import torch
+
+from gradharness.backends import get_backend, using
+from gradharness.backends.protocol import Arrays, Backend, FlatFunction
+from gradharness.errors import Unsupported
+
+
+def compiled(f: FlatFunction) -> FlatFunction:
+    # After a few versions of one function the compiler gives up and, unasked, runs it eagerly.
+    torch.compiler.reset()
+    optimised = torch.compile(lambda arrays: list(f(arrays)), dynamic=False)
+
+    def run(arrays: Arrays) -> Arrays:
+        try:
+            outputs: Arrays = optimised(list(arrays))
+        except RuntimeError as error:
+            if "No working C++ compiler" in str(error):
+                raise Unsupported("torch.compile needs a C++ compiler, and found none") from error
+            raise
+        return outputs
+
+    return run
+
+
+def compiled_on_host(f: FlatFunction, simulated: Backend) -> FlatFunction:
+    """The compiler leaves code for the simulated device alone, so it is given the CPU's."""
+    optimised = compiled(f)
+
+    def run(arrays: Arrays) -> Arrays:
+        on_host = [simulated.move(array, "host") for array in arrays]
+        try:
+            with using(get_backend("torch", "cpu")):
+                outputs = optimised(on_host)
+        except RuntimeError as error:
+            if "lazy" not in str(error):
+                raise
+            raise Unsupported(
+                "under 'sim' the compiled code runs on the CPU, and this function holds a tensor "
+                "on the simulated device: pass that tensor as an argument"
+            ) from error
+        return [simulated.move(output, "device") for output in outputs]
+
+    return run
