@@ -13,6 +13,7 @@ import numpy as np
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, FlatRule, Pullback
 from gradharness.errors import Unsupported
+from gradharness.guards.recorder import quiet
 from gradharness.trees import Array
 
 
@@ -21,7 +22,7 @@ def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
 
     def pullback(cotangents: Cotangents) -> Cotangents:
         pairs = zip(outputs, cotangents, strict=True)
-        gradients = pull([zero_for(y) if g is None else _conjugate(g) for y, g in pairs])
+        gradients = pull([_zero_for(y) if g is None else _conjugate(g) for y, g in pairs])
         return [_conjugate(g) for g in gradients]
 
     return outputs, pullback
@@ -69,13 +70,14 @@ def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arr
     return outputs
 
 
-def zero_for(output: Array) -> Array:
+def _zero_for(output: Array) -> Array:
     """The cotangent of an unused output. It is made on the host, which compiles nothing."""
     if not jnp.issubdtype(output.dtype, jnp.inexact):
         return np.zeros(output.shape, jax.dtypes.float0)
     if isinstance(output, jax.core.Tracer | np.ndarray):
         return jnp.zeros_like(output)
-    return jax.device_put(np.zeros(output.shape, output.dtype), output.sharding)
+    with quiet():
+        return jax.device_put(np.zeros(output.shape, output.dtype), output.sharding)
 
 
 def _conjugate(cotangent: Array | None) -> Array | None:

@@ -6,6 +6,7 @@ interface is imported only when another device asks for it.
 
 import contextlib
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import AbstractContextManager
@@ -39,6 +40,8 @@ _REFUSED_READS = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+# For a shape or a slice that depends on data, JAX has no exception of its own.
+_TRACED_SIZE = re.compile(r"(Shapes must be .* concrete|Slice entries must be static).*Trace[rd]")
 
 
 class JaxBackend(Containers, Backend):
@@ -136,7 +139,7 @@ class JaxBackend(Containers, Backend):
         return Executions.count
 
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
-        if isinstance(error, _REFUSED_READS):
+        if isinstance(error, _REFUSED_READS) or _TRACED_SIZE.search(str(error)):
             return "host_read"
         if isinstance(error, ValueError) and "incompatible devices" in str(error):
             return "device"

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 from jax._src import debugging, dispatch
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
+from jax._src.lax import lax
 
 from gradharness.backends.jax.callers import jax_frames
 from gradharness.backends.jax.calls import current_site, gave, gave_host_values, operation_name
@@ -35,6 +37,7 @@ class Crossings:
     def __init__(self, sides: Callable[[], Sides]) -> None:
         self.sides = sides
         self._thread = _ThreadState()
+        self._meant_for_host: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
     def patches(self) -> Iterator[AbstractContextManager[None]]:
         yield patched(ArrayImpl, "_value", lambda value: property(self._read(value.fget)))
@@ -42,6 +45,7 @@ class Crossings:
         yield patched(ArrayImpl, "__dlpack__", self._exported)
         yield patched(dispatch, "_batched_device_put_impl", self._put)
         yield patched(pxla, "batched_device_put", self._assembled)
+        yield patched(lax, "full_like", self._filled_like)
         for primitive in (debugging.debug_callback_p, debugging.debug_print_p):
             yield patched(primitive, "impl", functools.partial(self._printed, primitive.name))
 
@@ -68,7 +72,8 @@ class Crossings:
                 continue
             if not is_numpy(array):
                 # What JAX makes for its own use starts on the default device, and follows the data.
-                self._tell("transfer", note=not array.committed and not gave(array))
+                own = id(array) in self._meant_for_host or not (array.committed or gave(array))
+                self._tell("transfer", note=own)
             elif gave_host_values():
                 self._tell("transfer")
 
@@ -118,6 +123,17 @@ class Crossings:
             with self.as_one():
                 array = original(aval, sharding, shards, *args, **kwargs)
             self.carried(shards, to_device=self.on_device(array))
+            return array
+
+        return hook
+
+    def _filled_like(self, original: Callable[..., Array]) -> Callable[..., Array]:
+        """Under differentiation, `zeros_like` forgets that its argument is on the host."""
+
+        def hook(x: Any, *args: Any, **kwargs: Any) -> Array:
+            array = original(x, *args, **kwargs)
+            if isinstance(x, jax.core.Tracer) and self.sides().place_of(x) == "host":
+                self._meant_for_host[id(array)] = array
             return array
 
         return hook

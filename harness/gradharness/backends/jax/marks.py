@@ -39,8 +39,14 @@ class Sighting:
         if self.check != "transfer" and any(entry.name == PERMIT for entry in context.stack):
             return
         phase: Phase | None = "backward" if self.backward or is_backward(context) else None
-        for _ in range(self.count):
-            record(self.check, self.operation, note=self.note, site=self.site, phase=phase)
+        record(
+            self.check,
+            self.operation,
+            note=self.note,
+            site=self.site,
+            phase=phase,
+            count=self.count,
+        )
 
 
 @dataclass(frozen=True, eq=False)

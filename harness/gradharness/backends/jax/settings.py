@@ -27,8 +27,8 @@ def evaluating(sides: Sides, *, wide: bool) -> Iterator[None]:
 
             stack.enter_context(quickly())
         if wide:
-            enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
-            stack.enter_context(enable_x64(True))
+            module = jax if hasattr(jax, "enable_x64") else jax.experimental  # as it was until 0.8
+            stack.enter_context(module.enable_x64(True))
         if sides.device == "cuda" and jax.config.jax_default_matmul_precision is None:
             # By default a GPU multiplies float32 matrices in TF32, with 10 bits of significand.
             stack.enter_context(jax.default_matmul_precision("highest"))

@@ -32,10 +32,11 @@ def faithful_trace(sides: Sides, jitted: Any, *args: Any) -> Any:
             traced = jitted.trace(*args)
     except Exception:  # If the fault is not tracing's, the eager run raises it again.
         return None
-    jaxpr = traced.jaxpr
+    jaxpr, body = traced.jaxpr, traced.jaxpr.jaxpr
     if (
         doubts
         or jaxpr.effects
+        or any(output is constant for output in body.outvars for constant in body.constvars)
         or sum(np.size(constant) for constant in jaxpr.consts) > SMALL
         or any(_acts_otherwise_in_jit(sides, step) for step in walk(jaxpr))
         or any(_is_elsewhere(sides, constant, watched) for constant in jaxpr.consts)

@@ -1,0 +1,93 @@
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src import compiler
+
+from gradharness.backends.jax import compiling, executables
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The options of each program that reaches the compiler, from empty caches."""
+    seen, original = [], compiler.backend_compile_and_load
+
+    def spy(client, module, devices, options, *rest):
+        executable = original(client, module, devices, options, *rest)
+        seen.append(dict(options.env_option_overrides))
+        return executable
+
+    monkeypatch.setenv("GRADHARNESS_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "backend_compile_and_load", spy)
+    return seen
+
+
+@pytest.fixture
+def in_a_new_process(monkeypatch, x):
+    def run():
+        monkeypatch.setattr(compiling, "_executables", executables.Executables())
+        assert jax.jit(lambda a: a * a + 17)(x).tolist() == [18, 21, 26, 33]
+
+    return run
+
+
+def test_a_program_is_compiled_once_across_processes(in_a_new_process, compilations):
+    in_a_new_process()
+    in_a_new_process()
+    assert len(compilations) == 1
+
+
+def test_a_damaged_file_is_replaced(in_a_new_process, compilations):
+    in_a_new_process()
+    (file,) = executables.cache_folder().iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    in_a_new_process()
+    in_a_new_process()
+    assert len(compilations) == 2
+
+
+@pytest.mark.parametrize("folder", ["off", "a file", "open to others"])
+def test_without_a_folder_of_its_own_nothing_is_kept(
+    folder, in_a_new_process, compilations, monkeypatch, tmp_path
+):
+    if folder == "off":
+        monkeypatch.setenv("GRADHARNESS_CACHE", "")
+    elif folder == "a file":
+        (tmp_path / "jax").touch()
+    else:
+        (tmp_path / "jax").mkdir()
+        (tmp_path / "jax").chmod(0o777)
+    in_a_new_process()
+    in_a_new_process()
+    assert len(compilations) == 2
+
+
+def test_the_oldest_programs_make_room(monkeypatch, tmp_path):
+    (tmp_path / "jax").mkdir(mode=0o700)
+    for age, name in enumerate(["new.xla", "old.xla", "notes.txt"]):
+        (tmp_path / "jax" / name).write_bytes(b"123456")
+        os.utime(tmp_path / "jax" / name, (100 - age, 100 - age))
+    monkeypatch.setenv("GRADHARNESS_CACHE", str(tmp_path))
+    monkeypatch.setattr(executables, "_ON_DISK", 10)
+    assert {file.name for file in executables.cache_folder().iterdir()} == {"new.xla", "notes.txt"}
+
+
+def test_the_compiled_check_gets_every_optimisation_in_both_passes(backend, x, compilations):
+    _, pullback = backend.vjp(backend.compile(lambda arrays: [jnp.sin(arrays[0]) * 19]), [x])
+    pullback([x])
+    assert compilations == [{}, {}]
+
+
+def test_the_users_own_calls_never_get_an_unoptimised_program(backend_on, compilations):
+    backend, f = backend_on("jax"), jax.jit(lambda a: a * 23)
+    a = jax.device_put(np.ones(2, np.float32), backend.accelerator)
+    with backend.evaluating(0, wide=False):
+        f(a)
+    with jax.default_device(backend.accelerator):
+        f(a)
+    ours, theirs = compilations
+    assert (ours["xla_backend_optimization_level"], theirs) == (0, {})

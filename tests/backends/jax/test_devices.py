@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gradharness import CheckFailed, device_of, guard
+from gradharness.backends import get_backend
+from gradharness.leaves import Leaf
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_simulated_device_leaves_jax_as_it_was():
+    earlier = jnp.arange(3.0)
+    devices, settings, hooks = jax.devices(), dict(jax.config.values), dict(vars(type(earlier)))
+
+    @guard("jax", device="sim")
+    def failing():
+        assert (earlier + 1).device == jax.devices()[0] == get_backend("jax", "sim").accelerator
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        failing()
+    assert (jax.devices(), dict(jax.config.values)) == (devices, settings)
+    assert dict(vars(type(earlier))) == hooks
+    assert (earlier + 1).device == devices[0]
+    assert memoryview(jax.device_put(earlier, jax.devices("cpu")[0])).nbytes == 12
+
+
+def test_an_array_made_before_the_guard_is_on_the_device(device):
+    earlier = jnp.arange(3.0)
+    with pytest.raises(CheckFailed) as failure, guard("jax", device=device):
+        np.asarray(earlier), earlier * 2
+    assert [finding.check for finding in failure.value.result.findings] == ["host_read"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "complex128", "int64", "bool"])
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_put_and_fetch(dtype, place, backend):
+    leaf = Leaf("x", np.zeros(0), dtype, place).holding([[0, 1, 3]])
+    with backend.evaluating(0, wide=dtype[-2:] in ("64", "28")):
+        array = backend.put(leaf)
+    info, fetched = backend.describe(array), backend.fetch(array)
+    assert (info.dtype, info.device == "cpu", info.committed) == (dtype, place == "host", True)
+    assert fetched.dtype == leaf.value.dtype
+    assert fetched.tolist() == leaf.value.tolist()
+
+
+def test_the_gradient_of_an_unused_host_leaf_is_uncommitted(backend, x):
+    outputs, pullback = backend.vjp(lambda arrays: [arrays[0]], [x, backend.move(x, "host")])
+    assert not backend.describe(pullback(outputs)[1]).committed
+
+
+@pytest.mark.parametrize("place", ["host", "device"])
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_device_of_under_tracing(place, outer, backend, x, events):
+    gradient = outer(jax.grad(lambda a: a @ jnp.arange(4.0, device=device_of(a))))
+    a = backend.move(x, place)
+    assert events(gradient, a) == []
+    assert gradient(a).tolist() == [0, 1, 2, 3]
+
+
+def test_an_evaluation_undoes_what_it_and_the_users_code_changed(backend_on):
+    backend, before = backend_on("jax"), dict(jax.config.values)
+    with backend.evaluating(0, wide=False):
+        assert jnp.zeros(1).dtype == np.float32
+        jax.config.update("jax_enable_x64", True)
+    with backend.evaluating(0, wide=True):
+        assert jnp.zeros(1).dtype == np.float64
+        jax.config.update("jax_numpy_rank_promotion", "raise")
+    assert dict(jax.config.values) == before
+
+
+def test_float32_matrices_are_multiplied_in_float32(backend):
+    values = np.random.default_rng(0).uniform(1, 2, (64, 64)).astype(np.float32)
+    m = backend.put(Leaf("m", values, "float32"))
+    np.testing.assert_allclose(m @ m, values.astype(float) @ values, rtol=2e-6)
+
+
+def test_the_gpu_is_not_preallocated_and_the_environment_is_left_alone(device):
+    script = f"""
+import os, jax
+from gradharness.backends import get_backend
+accelerator = get_backend("jax", {device!r}).accelerator
+jax.device_put(1.0, accelerator).block_until_ready()
+assert (accelerator.memory_stats() or {{}}).get("pool_bytes", 0) < 2**30
+assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+"""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("XLA_PYTHON_CLIENT")}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
