@@ -83,6 +83,7 @@ if __name__ == "__main__":
     parser.add_argument("-k", default="", help="only the expressions that contain this")
     options = parser.parse_args()
     chosen = [e for e in expressions(options.library) if options.k in e.source]
+    chosen = [e for e in chosen if e.source in recorded(options.library)]
     agreeing = 0
     for each in chosen:
         amiss = disagreements(options.library, options.device, each)

@@ -8,14 +8,13 @@ Each expression runs once to warm up, and once on fresh arrays under CUPTI.
 import argparse
 import ctypes
 import functools
-import importlib
 import multiprocessing
-import os
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from gradharness.backends import get_backend
 from tests.conformance import truth
 from tests.conformance.catalogue import FILES_OF, expressions
 from tests.conformance.scopes import SCOPE_OF
@@ -49,15 +48,8 @@ class Driver:
 @functools.cache
 def _bench(library):
     warnings.simplefilter("ignore")
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    framework = importlib.import_module(library)
-    xp = importlib.import_module("jax.numpy" if library == "jax" else f"array_api_compat.{library}")
-    gpu = {
-        "torch": lambda: framework.device("cuda", 0),
-        "cupy": lambda: framework.cuda.Device(0),
-        "jax": lambda: framework.devices("gpu")[0],
-    }
-    scope = SCOPE_OF[library](xp, gpu[library]())
+    backend = get_backend(library, "cuda")
+    scope = SCOPE_OF[library](backend.xp, backend.accelerator)
     scope.fresh()
     return scope, Driver()
 

@@ -1,4 +1,4 @@
-"""The names that the expressions use, built from the framework alone.
+"""The names that the expressions use, built on a backend's `xp`.
 
 On the device: the vectors `x`, `y`, `pos` (positive), `z` (complex), `mask` and `one` (of size 1),
 three indices `idx`, the 0-d `s` and `k` (an integer), the matrices `m` and `spd`, the 3-d `t`, and
@@ -59,13 +59,16 @@ class Scope:
     def wait(self, result):
         """Wait for work that the host has yet to hand to the driver."""
 
+    def copy(self, array):
+        return array.copy()
+
     def put(self, array, index, value):
-        array = self.xp.asarray(array, copy=True)
+        array = self.copy(array)
         array[index] = value
         return array
 
     def add(self, array, index, value):
-        array = self.xp.asarray(array, copy=True)
+        array = self.copy(array)
         array[index] += value
         return array
 
@@ -73,6 +76,9 @@ class Scope:
 class TorchScope(Scope):
     def on_host(self, value):
         return self.xp.asarray(value.copy())
+
+    def copy(self, array):
+        return array.clone()
 
     def extras(self):
         import torch

@@ -14,7 +14,7 @@ from gradharness.errors import GuardDisarmed
 from gradharness.guards.recorder import Recorder, listening
 from gradharness.leaves import Leaf
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:nothing ran on the device")]
 
 
 @pytest.fixture
@@ -198,7 +198,7 @@ def test_hooks_that_do_not_fire_are_not_trusted(guarded, backend, monkeypatch):
         pytest.fail("the block ran unwatched")
 
 
-@pytest.mark.parametrize("name", ["torch", "numpy"])
+@pytest.mark.parametrize("name", ["torch", "jax", "numpy"])
 def test_arrays_on_sim_are_watched_whatever_auto_means(backend_on, name):
     x = backend_on(name).xp.ones(3, device=accelerator(name, "sim"))
     with guard(name, allow={"scalar_index": 1, "host_read": 1}) as seen:

@@ -3,13 +3,14 @@
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast
 
-from gradharness.backends import backend_named
+from gradharness.backends import backend_named, created
 from gradharness.backends.protocol import Backend
 from gradharness.errors import CheckFailed
 from gradharness.guards.allowances import judge, read_allowances, tally
@@ -17,10 +18,12 @@ from gradharness.guards.recorder import Recorder
 from gradharness.guards.watching import one_pass, watching
 from gradharness.names import GUARDS, CheckName, GuardName
 from gradharness.report.text import explain
-from gradharness.results import Event, Finding, Remark, Result, Status
+from gradharness.results import DriverCounts, Event, Finding, Remark, Result, Status
 from gradharness.sites import Site, definition_site, user_site
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_warned: dict[str, dict[Any, Any]] = {}  # by file, so that a guard in a loop warns once
 
 
 @dataclass
@@ -99,8 +102,10 @@ class guard:
         seen = Seen(recorder.events)
         try:
             with watching(backend, recorder), one_pass(backend, recorder, "forward"):
+                before = _simulated_operations(backend)
                 yield seen
                 backend.synchronize()
+                simulated = _simulated_operations(backend) - before
         except Exception as error:
             # A bad rule often makes the framework raise, and our finding says more than it does.
             seen.result = _result(backend, recorder, self._allow, site, finished=False)
@@ -110,6 +115,29 @@ class guard:
         seen.result = _result(backend, recorder, self._allow, site, finished=True)
         if seen.result.findings:
             raise CheckFailed(explain(seen.result), seen.result)
+        file, line = site or ("<unknown>", 0)
+        for doubt in _doubts(backend, recorder, simulated):
+            warnings.warn_explicit(
+                doubt, UserWarning, file, line, registry=_warned.setdefault(file, {})
+            )
+
+
+def _simulated_operations(backend: Backend) -> int:
+    """A guard on a real GPU also watches the simulated device, in case the arrays are there."""
+    return sum(each.operations_run() or 0 for each in created(backend.name))
+
+
+def _doubts(backend: Backend, recorder: Recorder, simulated: int) -> Iterator[str]:
+    """Why a block that has passed may prove less than it seems to."""
+    if recorder.unaudited:
+        yield f"not audited, so a read in compiled code would go unseen: {recorder.unaudited}"
+    counted = recorder.audit or backend.operations_run() is not None
+    real = recorder.audit and recorder.audit["forward"] != DriverCounts()
+    if counted and not (simulated or real or recorder.events):
+        yield (
+            f"nothing ran on the device ({backend.device}), so the guard had nothing to see: "
+            f'put the arrays on gradharness.accelerator("{backend.name}")'
+        )
 
 
 def _result(

@@ -15,7 +15,10 @@ class Recorder:
     phase: Phase = "forward"
     events: list[Event] = field(default_factory=list)
     rule_reports: list[Finding | Remark] = field(default_factory=list)
+    rule_sites: list[Site] = field(default_factory=list)  # of the hand-written rules that ran
     audit: dict[Phase, DriverCounts] | None = None
+    unaudited: str | None = None  # why a run on a real GPU has no audit
+    heard: set[Site | None] = field(default_factory=set)  # where hooks saw a crossing, this pass
 
 
 class _ThreadState(threading.local):
@@ -32,9 +35,10 @@ class _Scope(ContextDecorator):
     """A reentrant switch for this thread. A class, not a generator: hooks enter it constantly."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self.entries = name, 0
 
     def __enter__(self) -> None:
+        self.entries += 1
         _thread.depth[self._name] += 1
 
     def __exit__(self, *_: object) -> None:
@@ -59,6 +63,16 @@ def allow_scalar() -> Iterator[None]:
         for scope in permit_scopes.copy():
             stack.enter_context(scope())
         yield
+
+
+def is_excused() -> bool:
+    """Whether this thread may read from the device now."""
+    return any(_thread.depth.values())
+
+
+def scopes_entered() -> int:
+    """A count that moves whenever any thread is excused."""
+    return _QUIET.entries + _ALLOW_SCALAR.entries
 
 
 @contextmanager
@@ -105,8 +119,11 @@ def record(
         return
     if check == "scalar_index" and site is None and called_by_framework():
         return
-    file, line = site or user_site() or (None, None)
+    running = None if site and check == "scalar_index" else user_site()
+    file, line = site or running or (None, None)
     for recorder in recorders:
+        if check != "scalar_index":
+            recorder.heard.update((running, site or running))
         event = Event(check, phase or recorder.phase, operation, file, line, note, count)
         recorder.events.append(event)
 
@@ -115,3 +132,10 @@ def report_rule(report: Finding | Remark) -> None:
     """Report what is amiss with something that a hand-written rule returned."""
     for recorder in listeners():
         recorder.rule_reports.append(report)
+
+
+def report_rule_site(site: Site | None) -> None:
+    """Report that a hand-written rule ran, which makes it the suspect for a wrong gradient."""
+    for recorder in listeners():
+        if site is not None and site not in recorder.rule_sites:
+            recorder.rule_sites.append(site)

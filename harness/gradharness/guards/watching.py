@@ -1,11 +1,12 @@
 """Everything that has to be in place for code to be watched."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from gradharness.backends import using
 from gradharness.backends.protocol import Backend
 from gradharness.guards.arming import armed
+from gradharness.guards.audit import audited
 from gradharness.guards.recorder import Recorder, listening
 from gradharness.names import Phase
 
@@ -20,4 +21,5 @@ def watching(backend: Backend, recorder: Recorder) -> Iterator[None]:
 def one_pass(backend: Backend, recorder: Recorder, phase: Phase) -> Iterator[None]:
     """The stretch of a watched run in which the user's code runs."""
     recorder.phase = phase
-    yield
+    with audited(backend, recorder, phase) if backend.device == "cuda" else nullcontext():
+        yield

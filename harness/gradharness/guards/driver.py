@@ -1,0 +1,165 @@
+"""What the CUDA driver does, as CUPTI tells it.
+
+Its activity records say what ran, but late. Its callbacks come at once, on the thread that asks for
+a copy, but do not always know the direction. A correlation id joins the two.
+"""
+
+import ctypes
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+_BUFFER_BYTES = 1 << 18
+_FORCED = 1  # a flush that does not wait for kernels to end
+_MAY_COPY_TO_HOST = re.compile("cuMemcpy(?!.to[AD])|cuGraphLaunch")
+
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_Requested = ctypes.CFUNCTYPE(None, *map(ctypes.POINTER, (_POINTER, _SIZE, _SIZE)))
+_Completed = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_uint32, _POINTER, _SIZE, _SIZE)
+
+
+class NoDriver(RuntimeError):
+    """The driver cannot be watched now. The message says why."""
+
+
+@dataclass(eq=False)
+class Trace:
+    """What the whole process did while this was open."""
+
+    on_call: Callable[[int, str], None]  # gets the id and the name of a call that may copy
+    kernels: int = 0
+    to_device: int = 0
+    to_host: list[int] = field(default_factory=list)  # the id of each copy's call
+    complete: bool = True
+
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    session = _session()
+    session.open(trace)
+    try:
+        yield
+    finally:
+        session.close(trace)
+
+
+def give_way() -> None:
+    """Let go of CUPTI, which serves one tool at a time, for a profiler that is about to start."""
+    if _session.cache_info().currsize:
+        _session().abandon()
+
+
+@functools.cache
+def _session() -> "_Session":
+    try:
+        from cupti import cupti
+
+        cupti.get_timestamp()  # loads the library
+        return _Session(cupti, ctypes.CDLL("libcupti.so.13"))
+    except ImportError as error:
+        raise NoDriver("CUPTI is missing: install the package cupti-python") from error
+    except Exception as error:
+        raise NoDriver(f"CUPTI cannot be loaded: {error}") from error
+
+
+class _Session:
+    """Holds CUPTI for as long as any trace is open.
+
+    The records are read where they lie: cupti-python's object for one takes 90 us to make, which
+    is many times what it takes to launch the kernel.
+    """
+
+    def __init__(self, cupti: Any, library: ctypes.CDLL) -> None:
+        self._cupti, self._library = cupti, library
+        self._calls = [c for c in cupti.driver_api_trace_cbid if _MAY_COPY_TO_HOST.match(c.name)]
+        self._buffer_callbacks = _Requested(self._lend), _Completed(self._collect)
+        self._buffers: dict[int, Any] = {}
+        self._traces: tuple[Trace, ...] = ()  # read without the lock, by CUPTI's threads
+        self._lock, self._held = threading.Lock(), ExitStack()
+
+    def open(self, trace: Trace) -> None:
+        with self._lock:
+            if self._traces:
+                self._flush()
+            else:
+                self._held = self._acquire()
+            self._traces += (trace,)
+
+    def close(self, trace: Trace) -> None:
+        with self._lock:
+            if trace not in self._traces:
+                return
+            if len(self._traces) > 1:
+                self._flush()
+            else:
+                self._held.close()
+            self._traces = tuple(other for other in self._traces if other is not trace)
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._held.close()
+            for trace in self._traces:
+                trace.complete = False
+            self._traces = ()
+
+    def _acquire(self) -> ExitStack:
+        cupti = self._cupti
+        try:
+            with ExitStack() as stack:
+                # First, since it fails if a profiler has CUPTI, whose buffers we must not take.
+                subscriber = cupti.subscribe(self._called, None)
+                stack.callback(cupti.unsubscribe, subscriber)
+                for call in self._calls:
+                    cupti.enable_callback(1, subscriber, cupti.CallbackDomain.DRIVER_API, call)
+                self._library.cuptiActivityRegisterCallbacks(*self._buffer_callbacks)
+                stack.callback(self._flush)
+                for kind in (cupti.ActivityKind.MEMCPY, cupti.ActivityKind.CONCURRENT_KERNEL):
+                    cupti.activity_enable(kind)
+                    stack.callback(cupti.activity_disable, kind)
+                return stack.pop_all()
+        except cupti.cuptiError as error:
+            taken = "MULTIPLE_SUBSCRIBERS" in str(error)
+            reason = "a profiler in this process holds CUPTI" if taken else f"CUPTI says {error}"
+            raise NoDriver(reason) from error
+
+    def _flush(self) -> None:
+        self._library.cuptiActivityFlushAll(_FORCED)
+
+    def _called(self, _user: object, _domain: int, _call: int, data: Any) -> None:
+        if data.callback_site == self._cupti.ApiCallbackSite.API_ENTER:
+            for trace in self._traces:
+                trace.on_call(data.correlation_id, data.function_name)
+
+    def _lend(self, address: Any, size: Any, most_records: Any) -> None:
+        buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()
+        self._buffers[ctypes.addressof(buffer)] = buffer
+        address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
+
+    def _collect(self, _context: int, _stream: int, address: int, _size: int, used: int) -> None:
+        cupti, memory = self._cupti, memoryview(self._buffers.pop(address)).cast("B")
+        words, fields = memory.cast("I"), cupti.activity_memcpy6_dtype.fields
+        kernel, copy = cupti.ActivityKind.CONCURRENT_KERNEL, cupti.ActivityKind.MEMCPY
+        kernels, to_device, to_host = 0, 0, []
+        for offset in self._offsets(address, used):
+            kind = words[offset // 4]
+            if kind == kernel:
+                kernels += 1
+            elif kind == copy:
+                direction = memory[offset + fields["copy_kind"][1]]
+                to_device += direction == cupti.ActivityMemcpyKind.HTOD
+                if direction == cupti.ActivityMemcpyKind.DTOH:
+                    to_host.append(words[(offset + fields["correlation_id"][1]) // 4])
+        for trace in self._traces:
+            trace.kernels += kernels
+            trace.to_device += to_device
+            trace.to_host += to_host
+
+    def _offsets(self, address: int, used: int) -> Iterator[int]:
+        record = _POINTER()
+        arguments = _POINTER(address), _SIZE(used), ctypes.byref(record)
+        while not self._library.cuptiActivityGetNextRecord(*arguments) and record.value:
+            yield record.value - address
