@@ -1,26 +1,93 @@
-"""The cotangents that gradients are pulled back from."""
+"""The cotangents that gradients are pulled back from: each kind that has broken backward rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gradharness.dtypes import is_complex
+from gradharness.dtypes import HostArray, is_complex
 from gradharness.leaves import Leaf
+from gradharness.names import Layout
 from gradharness.observe import CotangentMaker, Fetched
+
+# Both signs, below and above 1, never near 0 nor equal to 1, and exact in every dtype.
+_SIZES = np.delete(np.arange(32, 161), 32) / 64
+_SIGNED = np.concatenate([_SIZES, -_SIZES]).astype(np.float32)
+_ENOUGH_FOR_BOTH_SIGNS = 16
+_OUTPUTS_TRIED_ALONE = 4
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # completes "for ..."
+    make: CotangentMaker = field(compare=False)
 
 
 def signed(seed: int) -> CotangentMaker:
-    """Both signs, below and above 1, never near 0, and the same numbers in every dtype."""
-
     def make(outputs: Sequence[Fetched]) -> list[Leaf]:
         rng = np.random.default_rng([seed, 1])
-        leaves = []
-        for output in outputs:
-            size = (2, *output.info.shape)
-            real, imag = rng.choice([-1, 1], size) * rng.integers(32, 192, size) / 64
-            leaves.append(
-                output.as_leaf(real + 1j * imag if is_complex(output.info.dtype) else real)
-            )
-        return leaves
+
+        def draw(output: Fetched) -> HostArray:
+            return np.asarray(_SIGNED.take(rng.integers(256, size=output.info.shape, dtype="u1")))
+
+        return [
+            _for(y, draw(y) + 1j * draw(y) if is_complex(y.info.dtype) else draw(y))
+            for y in outputs
+        ]
 
     return make
+
+
+def one_hot(seed: int) -> CotangentMaker:
+    """What indexing one element of each output sends back."""
+    rng_seed = [seed, 2]
+
+    def values(output: Fetched) -> HostArray:
+        hot = np.zeros(output.info.shape, np.float32)
+        if hot.size:
+            hot.flat[np.random.default_rng(rng_seed).integers(hot.size)] = 1
+        return hot
+
+    return _each(values)
+
+
+def constant(value: float) -> CotangentMaker:
+    return _each(lambda output: np.full(output.info.shape, value, np.float32))
+
+
+def only(path: str, make: CotangentMaker) -> CotangentMaker:
+    """Every other output is left unused."""
+    return lambda outputs: [leaf if leaf and leaf.path == path else None for leaf in make(outputs)]
+
+
+def laid_out(layout: Layout, make: CotangentMaker) -> CotangentMaker:
+    return lambda outputs: [leaf and replace(leaf, layout=layout) for leaf in make(outputs)]
+
+
+def further_kinds(outputs: Sequence[Fetched], seed: int, *, thrifty: bool) -> Iterator[Kind]:
+    """What to try after the signed cotangent, for these inexact outputs."""
+    several = any(output.value.size > 1 for output in outputs)
+    if several:
+        yield Kind("a one-hot cotangent", one_hot(seed))
+    if thrifty:
+        return
+    yield ONES
+    if sum(output.value.size for output in outputs) < _ENOUGH_FOR_BOTH_SIGNS:
+        yield Kind("a cotangent of -2.5", constant(-2.5))
+    yield Kind("a cotangent of zeros", constant(0))
+    if len(outputs) > 1:
+        for output in [*outputs[:-1][: _OUTPUTS_TRIED_ALONE - 1], outputs[-1]]:
+            yield Kind(f"{output.path} as the only output used", only(output.path, signed(seed)))
+
+
+def _each(values: Callable[[Fetched], HostArray]) -> CotangentMaker:
+    return lambda outputs: [_for(output, values(output)) for output in outputs]
+
+
+def _for(output: Fetched, values: HostArray) -> Leaf:
+    """Zero where the output is not finite: there is no derivative to ask for."""
+    finite = np.isfinite(output.value)
+    return output.as_leaf(values if finite.all() else np.where(finite, values, 0))
+
+
+ONES = Kind("a cotangent of ones", constant(1))

@@ -1,0 +1,1 @@
+"""What the numeric checks have in common: their runs, their reference and their comparisons."""

@@ -1,0 +1,130 @@
+"""Finite differences of one of a trial's functions: the bridge from leaves to the oracle."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from gradharness.checks.shared.runs import (
+    inexact_outputs,
+    is_wide,
+    outputs_of,
+    precision,
+    same_shapes,
+)
+from gradharness.dtypes import HostArray, is_complex
+from gradharness.leaves import Leaf
+from gradharness.observe import RunFailed
+from gradharness.oracle.claim import Claim
+from gradharness.oracle.coordinates import Coordinates, Vector, as_vector
+from gradharness.oracle.rounding import Arrays, precision_of
+from gradharness.oracle.surface import FLOAT64, Slope, Surface, dot, norm, random_direction
+from gradharness.oracle.verify import SHARP, Verdict, verify
+from gradharness.problem import Function
+from gradharness.trial import Trial
+
+_SAMPLE_STEP = 2.0**-21
+
+
+class Differences:
+    """`function` around `leaves`, where it gives `outputs`. Only finite outputs count."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        function: Function,
+        leaves: Sequence[Leaf],
+        outputs: Arrays,
+        moving: Collection[str],
+    ) -> None:
+        self._trial, self._function, self._outputs = trial, function, outputs
+        self._inexact = inexact_outputs(trial)
+        self._rng = np.random.default_rng([trial.problem.policy.seed, 4])
+        self.space = Coordinates(leaves, moving)
+        self.scale = self.space.scale()
+        y = self._flat(outputs)
+        finite = np.isfinite(y)
+        self.finite: HostArray | slice = slice(None) if finite.all() else finite
+        epsilon = precision_of(outputs[output.path].dtype.name for output in self._inexact)
+        epsilon = epsilon if is_wide(leaves) else precision(trial)
+        self.surface = Surface(self._evaluate, self.space.point, y[self.finite], epsilon)
+
+    def _evaluate(self, point: Vector) -> Vector:
+        try:
+            outputs = outputs_of(self._trial, self._function, self.space.leaves_at(point))
+        except RunFailed:  # A step left the function's domain.
+            return np.full(self.surface.y.size, np.nan)
+        if not same_shapes(outputs, self._outputs):
+            return np.full(self.surface.y.size, np.nan)
+        return self.of_outputs(outputs)
+
+    def _flat(self, arrays: Arrays) -> Vector:
+        def part(path: str, shape: tuple[int, ...], dtype: str) -> HostArray:
+            array = arrays[path] if path in arrays else np.zeros(shape)
+            return array.astype(complex, copy=False) if is_complex(dtype) else array.real
+
+        return as_vector(part(y.path, y.info.shape, y.info.dtype) for y in self._inexact)
+
+    def of_outputs(self, arrays: Arrays) -> Vector:
+        """Arrays in the outputs' spaces as one vector; one that is missing counts as zeros."""
+        return self._flat(arrays)[self.finite]
+
+    def as_outputs(self, vector: Vector, fill: float) -> dict[str, HostArray]:
+        """The inverse of `of_outputs`, with `fill` where an output is not finite."""
+        whole = np.full(self._flat({}).size, fill)
+        whole[self.finite] = vector
+        leaves = [output.as_leaf(output.value) for output in self._inexact]
+        space = Coordinates(leaves, {leaf.path for leaf in leaves})
+        return {leaf.path: space.part(whole, leaf) for leaf in space.moving}
+
+    def claim(self, seeds: Mapping[str, Leaf], gradients: Arrays, rtol: float) -> Claim:
+        tolerance = self._trial.problem.policy.tolerance
+        return Claim(
+            self.surface,
+            self.of_outputs({path: seed.value for path, seed in seeds.items()}),
+            self.space.covector(gradients),
+            rtol if tolerance.rtol is None else tolerance.rtol,
+            tolerance.atol or 0.0,
+        )
+
+    def verify(
+        self, seeds: Mapping[str, Leaf], gradients: Arrays, rtol: float, *, rounded: bool = False
+    ) -> Verdict | None:
+        """The verdict on the gradient's finite elements; None if there is nothing to judge.
+
+        A gradient that is `rounded` may be off by `rtol` of its largest element in any element.
+        """
+        rtol = max(rtol, 4 * self.surface.epsilon)
+        claim, scale = self.claim(seeds, gradients, rtol), self.scale
+        if rounded or not self.surface.is_wide:
+            claim = replace(claim, rounding=rtol)
+        if not (finite := np.isfinite(claim.gradient)).all():
+            scale = scale * finite
+            claim = claim.with_gradient(np.where(finite, claim.gradient, 0))
+        if not self.surface.y.size or not scale.any():
+            return None
+        verdict = verify(claim, self.space, scale, self._rng)
+        self.surface = verdict.claim.surface  # It may have turned out to be narrow.
+        return verdict
+
+    @cached_property
+    def _sample(self) -> tuple[Vector, Slope]:
+        surface, direction = self.surface, random_direction(self._rng, self.scale)
+        if not surface.is_wide:
+            return direction, surface.slope(direction)
+        secant, unknown = surface.secant(direction, _SAMPLE_STEP), np.empty(0)
+        return direction, Slope(secant, surface.noise / _SAMPLE_STEP, unknown, unknown > 0)
+
+    def agrees(self, seeds: Mapping[str, Leaf], gradients: Arrays) -> bool:
+        """A first look, which costs no evaluation after the first two. False proves nothing."""
+        claim = self.claim(seeds, gradients, SHARP if precision(self._trial) == FLOAT64 else 4e-6)
+        if not claim.cotangent.any():
+            return not claim.gradient.any()
+        direction, slope = self._sample
+        claimed, measured = claim.gradient * direction, claim.cotangent * slope.value
+        error = abs(claimed.sum() - measured.sum())
+        size, bar = norm(claimed) + norm(measured), norm(claim.cotangent * slope.bar)
+        if not self.surface.is_wide:
+            return bool(error <= bar + claim.rtol * size <= 1e-3 * size)
+        return bool(error + bar <= min(claim.rtol, 4e-6) * size) and dot(claimed, claimed) < np.inf

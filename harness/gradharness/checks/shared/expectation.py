@@ -1,0 +1,60 @@
+"""Holding arrays to the literal truth that a case states under `expect`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gradharness.checks.shared.agreement import findings
+from gradharness.dtypes import HostArray
+from gradharness.names import CheckName, Phase
+from gradharness.oracle.comparison import Comparison
+from gradharness.oracle.rounding import Arrays
+from gradharness.results import Finding
+from gradharness.trial import Trial
+
+_DIGITS_OF_A_ROUNDED_NUMBER = 5
+
+
+def against_expectation(
+    trial: Trial,
+    check: CheckName,
+    phase: Phase,
+    what: str,
+    found: Arrays,
+    expected: Arrays,
+    compare: Callable[[Arrays, Arrays], Comparison],
+) -> Iterator[Finding]:
+    comparable = {}
+    for path, right in expected.items():
+        if path not in found:
+            known = ", ".join(found) or "nothing"
+            yield trial.finding(check, phase, f"`expect` names {path}, but there is only {known}")
+        elif found[path].shape != right.shape:
+            shapes = list(found[path].shape), list(right.shape)
+            message = f"{what} {path} has shape {shapes[0]}, but `expect` has shape {shapes[1]}"
+            yield trial.finding(check, phase, message)
+        else:
+            comparable[path] = right
+    if not comparable:
+        return
+    right_to_digits = {p: _refined(right, found[p], trial) for p, right in comparable.items()}
+    comparison = compare({path: found[path] for path in comparable}, right_to_digits)
+    mismatches = [replace(m, right=comparable[m.path]) for m in comparison.mismatches]
+    yield from findings(trial, check, phase, mismatches, what, "`expect` says")
+
+
+def _refined(literal: HostArray, found: HostArray, trial: Trial) -> HostArray:
+    """2.8625e-20 stands for whatever rounds to it, while 0.25 and 12345 stand for themselves."""
+    if literal.dtype.kind != "f" or trial.problem.policy.tolerance.rtol is not None:
+        return literal
+    half_digit = np.vectorize(_half_of_last_digit, otypes=[float])(literal)
+    return np.where(np.abs(found - literal) <= half_digit, found, literal)
+
+
+def _half_of_last_digit(number: float) -> float:
+    if not np.isfinite(number) or float(number).is_integer():
+        return 0.0
+    digits, _, exponent = np.format_float_scientific(abs(number)).replace(".", "").partition("e")
+    rounded = len(digits) >= _DIGITS_OF_A_ROUNDED_NUMBER
+    return 0.5 * 10.0 ** (int(exponent) + 1 - len(digits)) if rounded else 0.0

@@ -1,0 +1,60 @@
+"""The same problem at a point close by, where the input's zeros and ties are gone."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gradharness.checks.shared.agreement import own_outputs
+from gradharness.checks.shared.reference import reference, taken_as_symmetric
+from gradharness.checks.shared.runs import (
+    differentiated,
+    gradients_fit,
+    precision,
+    same_shapes,
+    shared,
+    unwatched,
+)
+from gradharness.leaves import Leaf
+from gradharness.observe import RunFailed
+from gradharness.oracle.coordinates import Coordinates
+from gradharness.oracle.surface import random_direction
+from gradharness.trial import Trial
+
+
+def moved(trial: Trial, distance: float, *, outward: bool = True) -> list[Leaf]:
+    """Each element moved by up to `distance` of its size: either way, or only towards the inside."""
+    symmetric = taken_as_symmetric(trial)
+    leaves = [
+        replace(leaf, domain="symmetric") if leaf.path in symmetric else leaf
+        for leaf in trial.problem.leaves
+    ]
+    space = Coordinates(leaves, {leaf.path for leaf in differentiated(trial)})
+    rng = np.random.default_rng([trial.problem.policy.seed, 6])
+    # Spread over all sizes of move, so that tied values part even in a narrow dtype.
+    move = random_direction(rng, space.scale(0)) * rng.uniform(0.25, 1, space.point.size)
+    if not outward:  # Off zero upwards, and from anywhere else towards zero.
+        move = np.copysign(move, np.where(space.point > 0, -1, 1))
+    return space.leaves_at(space.clipped(space.point + distance * move))
+
+
+@shared
+def nearby(trial: Trial) -> Trial | None:
+    """None if f is not defined around the input."""
+    wide = reference(trial).leaves is not trial.problem.leaves
+    distance = min(max(2.0**-10 if wide else 2.0**-4, 64 * precision(trial)), 1 / 4)
+    finite = sum(np.isfinite(output).sum() for output in own_outputs(trial).values())
+    for outward in (True, False):
+        try:
+            other = unwatched(
+                replace(trial.problem, leaves=moved(trial, distance, outward=outward))
+            )
+        except RunFailed:
+            continue
+        outputs = own_outputs(other)
+        if (
+            sum(np.isfinite(output).sum() for output in outputs.values()) >= finite
+            and gradients_fit(other, other.observation)
+            and same_shapes(reference(other).outputs, outputs)
+        ):
+            return other
+    return None

@@ -1,0 +1,135 @@
+"""Further runs of a trial's functions, each made at most once."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar, TypeVarTuple, cast
+
+import numpy as np
+
+from gradharness import cotangents
+from gradharness.cotangents import Kind
+from gradharness.dtypes import HostArray, is_inexact, widest
+from gradharness.guards.recorder import Recorder
+from gradharness.leaves import Leaf
+from gradharness.observe import CotangentMaker, Fetched, Observation, RunFailed, evaluate, observe
+from gradharness.oracle.rounding import Arrays, precision_of
+from gradharness.problem import Function, Problem
+from gradharness.trial import Trial
+
+Shared = TypeVar("Shared")
+Keys = TypeVarTuple("Keys")
+
+
+def shared(work: Callable[[Trial, *Keys], Shared]) -> Callable[[Trial, *Keys], Shared]:
+    """Do it once for each trial, whichever check asks first."""
+
+    @functools.wraps(work)
+    def once(trial: Trial, *keys: *Keys) -> Shared:
+        key = cast(Hashable, (work, *keys))
+        if key not in trial.memo:
+            try:
+                trial.memo[key] = work(trial, *keys)
+            except RunFailed as failure:
+                trial.memo[key] = failure
+        if isinstance(outcome := trial.memo[key], RunFailed):
+            raise outcome
+        return cast(Shared, outcome)
+
+    return once
+
+
+def unwatched(problem: Problem) -> Trial:
+    """A trial of a problem that a check has derived from the user's."""
+    seed = problem.policy.seed
+    observation = observe(problem.subject, problem.leaves, cotangents.signed(seed), seed)
+    return Trial(problem, Recorder(), observation)
+
+
+def values(arrays: Sequence[Fetched] | Mapping[str, Fetched]) -> dict[str, HostArray]:
+    return {a.path: a.value for a in (arrays.values() if isinstance(arrays, Mapping) else arrays)}
+
+
+def inexact_outputs(trial: Trial) -> list[Fetched]:
+    return [output for output in trial.observation.outputs if is_inexact(output.info.dtype)]
+
+
+def differentiated(trial: Trial) -> list[Leaf]:
+    return [leaf for leaf in trial.problem.leaves if leaf.grad and leaf.value.size]
+
+
+def is_wide(leaves: Sequence[Leaf]) -> bool:
+    return all(leaf.dtype == widest(leaf.dtype) for leaf in leaves)
+
+
+def widened(leaves: Sequence[Leaf]) -> list[Leaf]:
+    return [leaf if is_wide([leaf]) else leaf.widened() for leaf in leaves]
+
+
+@shared
+def precision(trial: Trial) -> float:
+    """That of the coarsest dtype that goes into f or comes out."""
+    dtypes = [output.info.dtype for output in trial.observation.outputs]
+    return precision_of(dtypes + [leaf.dtype for leaf in trial.problem.leaves])
+
+
+@shared
+def further_kinds(trial: Trial) -> list[Kind]:
+    policy = trial.problem.policy
+    return list(cotangents.further_kinds(inexact_outputs(trial), policy.seed, thrifty=policy.drawn))
+
+
+@shared
+def pulled(trial: Trial, kind: Kind) -> Observation:
+    problem = trial.problem
+    return observe(problem.subject, problem.leaves, kind.make, problem.policy.seed)
+
+
+def outputs_of(trial: Trial, function: Function, leaves: Sequence[Leaf]) -> dict[str, HostArray]:
+    """By the subject's names for them, if there are as many."""
+    outputs = evaluate(function, leaves, trial.problem.policy.seed)
+    names = _names(trial, function)
+    return {names[output.path]: output.value for output in outputs}
+
+
+def pull_back(
+    trial: Trial, function: Function, leaves: Sequence[Leaf], seeds: Mapping[str, Leaf]
+) -> Observation:
+    """Another run with the cotangents of one of the subject's."""
+    return observe(function, leaves, _as_given(trial, function, seeds), trial.problem.policy.seed)
+
+
+def _as_given(trial: Trial, function: Function, seeds: Mapping[str, Leaf]) -> CotangentMaker:
+    def make(outputs: Sequence[Fetched]) -> list[Leaf | None]:
+        names = _names(trial, function)
+        given = [seeds.get(names[output.path]) for output in outputs]
+        return [
+            seed and replace(output.as_leaf(seed.value), layout=seed.layout)
+            for output, seed in zip(outputs, given, strict=True)
+        ]
+
+    return make
+
+
+def _names(trial: Trial, function: Function) -> dict[str, str]:
+    """A reference may return a tuple where the subject returns a named one."""
+    ours, theirs = [output.path for output in trial.observation.outputs], function.output_paths
+    by_position = len(ours) == len(theirs) and set(ours) != set(theirs)
+    return dict(zip(theirs, ours if by_position else theirs, strict=True))
+
+
+def identical(one: Arrays, other: Arrays) -> bool:
+    return one.keys() == other.keys() and all(
+        np.array_equal(one[path], other[path])
+        or np.array_equal(one[path], other[path], equal_nan=True)
+        for path in one
+    )
+
+
+def same_shapes(one: Arrays, other: Arrays) -> bool:
+    return one.keys() == other.keys() and all(one[p].shape == other[p].shape for p in one)
+
+
+def gradients_fit(trial: Trial, run: Observation) -> bool:
+    inputs = {leaf.path: leaf.value for leaf in trial.problem.leaves if leaf.grad}
+    return same_shapes(values(run.gradients), inputs)

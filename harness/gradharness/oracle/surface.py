@@ -1,0 +1,131 @@
+"""Slopes of a function along a direction, each with an error bar."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gradharness.oracle.coordinates import Vector
+
+FLOAT64 = 2.0**-52
+_LONGEST_STEP = 0.25
+_KINK_MARGIN = 100  # Kinks can nearly cancel in the second difference, yet add up in the first.
+
+
+class Slope(NamedTuple):
+    """The derivative of every output along one direction."""
+
+    value: Vector
+    bar: Vector
+    step: Vector  # where each output was best resolved
+    kinked: np.typing.NDArray[np.bool_]  # whose left and right slopes differ
+
+
+@dataclass(frozen=True)
+class Surface:
+    """A function near one point. `f` gives NaN where it is not defined."""
+
+    f: Callable[[Vector], Vector]
+    x: Vector
+    y: Vector
+    epsilon: float = FLOAT64  # the precision that f works in
+
+    @property
+    def is_wide(self) -> bool:
+        return self.epsilon == FLOAT64
+
+    @cached_property
+    def noise(self) -> Vector:
+        """Each output's rounding error. A small output is often a difference of typical ones."""
+        noise = np.abs(self.y)
+        noise += noise.mean() / 4
+        noise *= self.epsilon / 2
+        return noise
+
+    def at(self, direction: Vector, step: float) -> Vector:
+        point = direction * step
+        point += self.x
+        return self.f(point)
+
+    def secant(self, direction: Vector, step: float) -> Vector:
+        return (self.at(direction, step) - self.at(direction, -step)) / (2 * step)
+
+    def ladder(self) -> list[float]:
+        """Every step worth trying, finest first. Powers of two, so that taking one is exact."""
+        finest = math.floor(math.log2(self.epsilon) * 2 / 3)
+        longest = round(math.log2(_LONGEST_STEP))
+        exponents = range(longest, min(finest, longest - 3) - 1, -3 if self.is_wide else -1)
+        return [2.0**exponent for exponent in reversed(exponents)]
+
+    def slope(self, direction: Vector, steps: Sequence[float] | None = None) -> Slope:
+        """Richardson extrapolation up a ladder of steps, keeping the best rung for each output.
+
+        Going up, a longer step is trusted only if it agrees with what the finer ones found, and
+        whatever scatter those showed is taken for noise that the longer one suffers too.
+        """
+        steps = steps or self.ladder()
+        ratio, size = steps[1] / steps[0], self.y.size
+        best = Slope(np.zeros(size), np.full(size, np.inf), np.ones(size), np.zeros(size, bool))
+        scatter, climbing = np.zeros(size), np.ones(size, bool)
+        odd, even = self._differences(direction, steps[0])
+        finer: tuple[Vector, Vector] | None = None
+        for step in steps[:-1]:
+            next_odd, next_even = self._differences(direction, step * ratio)
+            value = odd + (odd - next_odd) / (ratio**2 - 1)
+            kink = even + (even - next_even) / (ratio - 1)  # Curvature cancels; a kink stays.
+            if finer is not None:
+                change, floor = np.abs(value - finer[0]), self.noise / step
+                kinked = (np.abs(kink - finer[1]) < np.abs(kink) / 32) & (np.abs(kink) > 16 * floor)
+                scatter = np.fmax(scatter, np.where(change < np.inf, change * step / ratio, 0))
+                bar = 2 * (change + np.abs(kink) + floor) + 4 * scatter / step
+                better = climbing & (bar < best.bar) & (abs(value - best.value) <= bar + best.bar)
+                for kept, new in ((best.value, value), (best.bar, bar), (best.step, step)):
+                    np.copyto(kept, new, where=better)
+                # If a finer step was sharper than the kink, the kink is only nearby.
+                on_kink = climbing & kinked & (best.bar > np.abs(kink))
+                best.kinked[on_kink] = True
+                best.bar[on_kink] = _KINK_MARGIN * np.abs(kink[on_kink])
+                climbing &= ~kinked
+            finer, odd, even = (value, kink), next_odd, next_even
+        return best
+
+    def _differences(self, direction: Vector, step: float) -> tuple[Vector, Vector]:
+        """The mean of the two one-sided slopes, and half the gap between them."""
+        ahead, behind = self.at(direction, step) - self.y, self.at(direction, -step) - self.y
+        return (ahead - behind) / (2 * step), (ahead + behind) / (2 * step)
+
+
+def around(step: float) -> list[float]:
+    """A short ladder, for when a good step is already known."""
+    return [step / 64, step / 8, step, step * 8]
+
+
+def random_direction(rng: np.random.Generator, scale: Vector) -> Vector:
+    """Both signs, and never near zero, so that no coordinate goes unprobed."""
+    # Random bits under a fixed exponent: between 1/2 and 1 in size, at a fraction of the cost.
+    bits = rng.bit_generator.random_raw((scale.size + 1) // 2).view(np.uint32)[: scale.size]
+    bits &= np.uint32(0x807FFFFF)
+    bits |= np.uint32(0x3F000000)
+    return shortened(scale * bits.view(np.float32))
+
+
+def shortened(direction: Vector) -> Vector:
+    """Cut to 16 bits in place, so that adding a step along it to the point does not round."""
+    direction.view(np.int64)[...] &= -1 << 37
+    return direction
+
+
+def norm(vector: Vector) -> float:
+    total = dot(vector, vector)
+    if 1e-280 < total < 1e280 or not vector.size:
+        return math.sqrt(total)
+    largest = float(np.abs(vector).max())  # The squares left the range of float64.
+    return largest * norm(vector / largest) if 0 < largest < math.inf else largest
+
+
+def dot(a: Vector, b: Vector) -> float:
+    """Not through BLAS, whose threads spin against the framework's."""
+    return float(np.einsum("i,i", a, b))
