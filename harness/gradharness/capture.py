@@ -17,3 +17,19 @@ def capture(flat: Flat, backend: Backend) -> list[Leaf]:
         layout = backend.layout_of(array)
         leaves.append(Leaf(path, fetched.value, dtype, layout=layout, grad=grad, state=state))
     return leaves
+
+
+def unmarked(flat: Flat) -> list[str]:
+    """The floating-point tensors with no `requires_grad`, if it was set on others beside them.
+
+    A module's parameters have it by default, so theirs says nothing of what the caller wants.
+    """
+    tensors = {
+        path: array.requires_grad
+        for path, array in zip(flat.paths, flat.arrays, strict=True)
+        if hasattr(array, "requires_grad")
+        and path not in flat.state
+        and is_inexact(str(array.dtype).rpartition(".")[2])
+        and not any(kind.__name__ == "Parameter" for kind in type(array).__mro__)
+    }
+    return [path for path, marked in tensors.items() if not marked and any(tensors.values())]

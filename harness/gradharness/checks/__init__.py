@@ -6,7 +6,22 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gradharness.checks import errors, finite, gradient, guarded, preservation, scaling, value
+from gradharness.checks import (
+    batched,
+    compiled,
+    errors,
+    finite,
+    forward_mode,
+    gradient,
+    guarded,
+    layout,
+    mutation,
+    preservation,
+    repeatable,
+    scaling,
+    second_order,
+    value,
+)
 from gradharness.names import CheckName
 from gradharness.results import Finding, Remark
 from gradharness.trial import Trial
@@ -38,4 +53,11 @@ CHECKS: dict[CheckName, Check] = {
     "value": _numeric(value.value),
     "finite": _numeric(finite.finite),
     "gradient": _numeric(gradient.gradient),
+    "mutation": _numeric(mutation.mutation),
+    "layout": _numeric(layout.layout),
+    "repeatable": _numeric(repeatable.repeatable),
+    "forward_mode": _numeric(forward_mode.forward_mode),
+    "second_order": _numeric(second_order.second_order),
+    "compiled": _numeric(compiled.compiled),
+    "batched": _numeric(batched.batched),
 }

@@ -7,9 +7,9 @@ import numpy as np
 from gradharness.checks.shared.agreement import own_outputs
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.reference import differences, reference
-from gradharness.checks.shared.runs import further_kinds, pulled, same_shapes, values
+from gradharness.checks.shared.runs import every_run, same_shapes, values
 from gradharness.dtypes import HostArray, round_to
-from gradharness.observe import Observation, RunFailed
+from gradharness.observe import Observation
 from gradharness.oracle.locate import is_smooth, only
 from gradharness.oracle.rounding import Mismatch
 from gradharness.oracle.wording import element, error_map, worst_index
@@ -21,7 +21,7 @@ _LEAVES_NAMED = 3
 
 def finite(trial: Trial) -> Iterator[Finding | Remark]:
     outputs = own_outputs(trial).values()
-    for suffix, run in _runs(trial):
+    for kind, run in every_run(trial):
         spoilt = {path: g for path, g in values(run.gradients).items() if not np.isfinite(g).all()}
         if not spoilt:
             continue
@@ -33,19 +33,11 @@ def finite(trial: Trial) -> Iterator[Finding | Remark]:
         if trial.problem.policy.drawn and not smooth:
             yield Remark("finite", "inconclusive", "f has no finite derivative at this draw")
             return
+        suffix = f" for {kind.name}" if kind else ""
         for path in list(spoilt)[:_LEAVES_NAMED]:
             yield blame_rule(trial, _finding(trial, path, spoilt[path], suffix, right))
             right = None
         return
-
-
-def _runs(trial: Trial) -> Iterator[tuple[str, Observation]]:
-    yield "", trial.observation
-    for kind in further_kinds(trial):
-        try:
-            yield f" for {kind.name}", pulled(trial, kind)
-        except RunFailed:
-            continue  # `gradient` reports it.
 
 
 def _what_is_right(

@@ -88,6 +88,10 @@ class Coordinates:
 
         return [moved(leaf) if leaf.path in self.spans else leaf for leaf in self.leaves]
 
+    def vector(self, moves: Mapping[str, HostArray]) -> Vector:
+        """A direction. What it holds for a mirrored element is not read."""
+        return as_vector(moves[leaf.path] for leaf in self.moving)
+
     def covector(self, gradients: Mapping[str, HostArray]) -> Vector:
         return as_vector(within_domain(leaf, gradients[leaf.path]) for leaf in self.moving)
 

@@ -21,14 +21,17 @@ from gradharness.oracle.surface import random_direction
 from gradharness.trial import Trial
 
 
-def moved(trial: Trial, distance: float, *, outward: bool = True) -> list[Leaf]:
-    """Each element moved by up to `distance` of its size: either way, or only towards the inside."""
+def in_their_domains(trial: Trial) -> list[Leaf]:
     symmetric = taken_as_symmetric(trial)
-    leaves = [
+    return [
         replace(leaf, domain="symmetric") if leaf.path in symmetric else leaf
         for leaf in trial.problem.leaves
     ]
-    space = Coordinates(leaves, {leaf.path for leaf in differentiated(trial)})
+
+
+def moved(trial: Trial, distance: float, *, outward: bool = True) -> list[Leaf]:
+    """Each element moved by up to `distance` of its size: either way, or only inwards."""
+    space = Coordinates(in_their_domains(trial), {leaf.path for leaf in differentiated(trial)})
     rng = np.random.default_rng([trial.problem.policy.seed, 6])
     # Spread over all sizes of move, so that tied values part even in a narrow dtype.
     move = random_direction(rng, space.scale(0)) * rng.uniform(0.25, 1, space.point.size)

@@ -1,7 +1,7 @@
 """Further runs of a trial's functions, each made at most once."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar, TypeVarTuple, cast
 
@@ -39,14 +39,14 @@ def shared(work: Callable[[Trial, *Keys], Shared]) -> Callable[[Trial, *Keys], S
     return once
 
 
-def unwatched(problem: Problem) -> Trial:
-    """A trial of a problem that a check has derived from the user's."""
+def unwatched(problem: Problem, draw: int = 0) -> Trial:
+    """A trial of a problem that a check has derived from the user's. `draw` picks the cotangent."""
     seed = problem.policy.seed
-    observation = observe(problem.subject, problem.leaves, cotangents.signed(seed), seed)
+    observation = observe(problem.subject, problem.leaves, cotangents.signed(seed + draw), seed)
     return Trial(problem, Recorder(), observation)
 
 
-def values(arrays: Sequence[Fetched] | Mapping[str, Fetched]) -> dict[str, HostArray]:
+def values(arrays: Sequence[Fetched | Leaf] | Mapping[str, Fetched | Leaf]) -> dict[str, HostArray]:
     return {a.path: a.value for a in (arrays.values() if isinstance(arrays, Mapping) else arrays)}
 
 
@@ -83,6 +83,17 @@ def further_kinds(trial: Trial) -> list[Kind]:
 def pulled(trial: Trial, kind: Kind) -> Observation:
     problem = trial.problem
     return observe(problem.subject, problem.leaves, kind.make, problem.policy.seed)
+
+
+def every_run(trial: Trial) -> Iterator[tuple[Kind | None, Observation]]:
+    """The guarded run, then one for each further kind of cotangent."""
+    yield None, trial.observation
+    for kind in further_kinds(trial):
+        try:
+            run = pulled(trial, kind)
+        except RunFailed:
+            continue  # `gradient` reports it.
+        yield kind, run
 
 
 def outputs_of(trial: Trial, function: Function, leaves: Sequence[Leaf]) -> dict[str, HostArray]:

@@ -1,0 +1,19 @@
+"""`compiled`: through `jax.jit` or `torch.compile`, f gives what it gives eagerly."""
+
+from collections.abc import Iterator
+
+from gradharness import cotangents
+from gradharness.checks.shared.runs import values
+from gradharness.checks.shared.variants import departures
+from gradharness.observe import observe
+from gradharness.results import Finding, Remark
+from gradharness.trial import Trial
+
+
+def compiled(trial: Trial) -> Iterator[Finding | Remark]:
+    problem, eager = trial.problem, trial.observation
+    subject, seed = problem.subject, problem.policy.seed
+    function = trial.backend.compile(subject)
+    run = observe(subject, problem.leaves, cotangents.signed(seed), seed, run_as=function)
+    outputs, gradients = values(run.outputs), values(run.gradients)
+    yield from departures(trial, "compiled", eager, outputs, gradients, "compiled,", "eagerly")

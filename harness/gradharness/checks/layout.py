@@ -1,0 +1,106 @@
+"""`layout`: the same numbers, laid out otherwise in memory, give the same gradient."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gradharness import cotangents
+from gradharness.checks.errors import as_finding
+from gradharness.checks.repeatable import repeatable
+from gradharness.checks.shared.blame import blame_rule
+from gradharness.checks.shared.runs import pull_back, pulled, values
+from gradharness.checks.shared.variants import departures
+from gradharness.leaves import Leaf
+from gradharness.names import Layout
+from gradharness.observe import Observation, RunFailed
+from gradharness.results import Finding, Remark
+from gradharness.trial import Trial
+
+
+class _Variant(NamedTuple):
+    inputs: Layout | None  # None: as they are
+    cotangent: Layout | None
+    of_ones: bool = False
+
+
+def layout(trial: Trial) -> Iterator[Finding | Remark]:
+    if not trial.backend.mutable:
+        yield Remark("layout", "not_applicable", f"{trial.backend.name} arrays have no layout")
+        return
+    variants = list(_variants(trial))
+    if not variants:
+        yield Remark("layout", "not_applicable", "no array has more than one element")
+        return
+    compared, excuses = False, []
+    for variant in variants:
+        reports = _try(trial, variant)
+        if reports and variant.inputs and variant.cotangent:  # Which of the two is it?
+            alone = _try(trial, variant._replace(inputs=None))
+            compared |= not alone
+            reports = alone or _try(trial, variant._replace(cotangent=None)) or reports
+        if found := [report for report in reports if isinstance(report, Finding)]:
+            if "repeatable" not in trial.problem.policy.skip and repeatable(trial):
+                yield Remark("layout", "skipped", "two runs differ even in the same layout")
+            else:
+                yield from (blame_rule(trial, f) if f.phase == "backward" else f for f in found)
+            return
+        compared |= not reports
+        excuses += [report.message for report in reports]
+    for excuse in excuses[:1]:
+        yield Remark("layout", "note" if compared else "not_applicable", excuse)
+
+
+def _variants(trial: Trial) -> Iterator[_Variant]:
+    """Inputs and cotangents change together, which halves the runs that a right f costs."""
+    leaves, seeds = trial.problem.leaves, list(trial.observation.cotangents.values())
+    drawn = trial.problem.policy.drawn
+    layouts: list[Layout] = ["contiguous", "channels_last", "transposed", "strided"]
+    for name in layouts:
+        inputs, cotangent = (name if _alters(name, some) else None for some in (leaves, seeds))
+        if drawn and name == "contiguous" and _alters("strided", seeds):
+            cotangent = "strided"
+        if inputs or cotangent:
+            yield _Variant(inputs, cotangent)
+            if drawn and inputs in ("contiguous", None):
+                return  # The draws themselves go through the inputs' layouts.
+    if _alters("strided", seeds) and not drawn:
+        yield _Variant(None, "broadcast", of_ones=True)
+
+
+def _alters(layout: Layout, leaves: Sequence[Leaf]) -> bool:
+    return any(_laid_out(leaf, layout) is not leaf for leaf in leaves)
+
+
+def _laid_out(leaf: Leaf, layout: Layout | None) -> Leaf:
+    """The leaf itself where that layout would make no difference."""
+    shape = leaf.value.shape
+    differs = {
+        "transposed": len(shape) >= 2 and min(shape[-2:]) > 1,
+        "channels_last": len(shape) >= 4 and shape[1] > 1,
+    }.get(layout or "", True)
+    if layout in (None, leaf.layout) or leaf.state or leaf.value.size < 2 or not differs:
+        return leaf
+    return replace(leaf, layout=layout or leaf.layout)
+
+
+def _try(trial: Trial, variant: _Variant) -> list[Finding | Remark]:
+    plain = pulled(trial, cotangents.ONES) if variant.of_ones else trial.observation
+    leaves = [_laid_out(leaf, variant.inputs) for leaf in trial.problem.leaves]
+    seeds = {path: _laid_out(leaf, variant.cotangent) for path, leaf in plain.cotangents.items()}
+    how = _in_words(variant)
+    try:
+        run: Observation = pull_back(trial, trial.problem.subject, leaves, seeds)
+    except RunFailed as failure:
+        # A caller chooses the inputs' layout and is told at once. Nobody chooses the cotangent's.
+        if failure.phase == "forward":
+            return [Remark("layout", "note", f"{how} f raises {str(failure).splitlines()[0]}")]
+        found = as_finding("layout", failure, trial)
+        return [replace(found, message=f"{how} the backward pass raises {found.message}")]
+    outputs, gradients = values(run.outputs), values(run.gradients)
+    return list(departures(trial, "layout", plain, outputs, gradients, how, "as given"))
+
+
+def _in_words(variant: _Variant) -> str:
+    parts = [f"{variant.inputs} inputs"] if variant.inputs else []
+    parts += [f"a {variant.cotangent} cotangent"] if variant.cotangent else []
+    return f"with {' and '.join(parts)},"

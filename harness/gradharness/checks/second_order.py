@@ -1,0 +1,77 @@
+"""`second_order`: a first derivative is a function too, and gets the same checks.
+
+With `forward_mode` on as well, each of the two modes is nested in each.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from gradharness.backends.protocol import Arrays
+from gradharness.checks.errors import as_finding
+from gradharness.checks.finite import finite
+from gradharness.checks.forward_mode import forward_mode, tangents_for
+from gradharness.checks.gradient import gradient
+from gradharness.checks.shared.derived import gradients_of, renamed, tangents_of
+from gradharness.checks.shared.nearby import in_their_domains
+from gradharness.checks.shared.runs import differentiated, inexact_outputs, unwatched
+from gradharness.errors import Unsupported
+from gradharness.leaves import Leaf
+from gradharness.observe import RunFailed
+from gradharness.problem import Expectation, Function, Problem
+from gradharness.results import Finding, Remark
+from gradharness.trial import Trial
+
+
+def second_order(trial: Trial) -> Iterator[Finding | Remark]:
+    if not differentiated(trial) or not any(y.value.size for y in inexact_outputs(trial)):
+        yield Remark("second_order", "not_applicable", "there is no element to differentiate")
+        return
+    both_modes = "forward_mode" in trial.problem.policy.checks
+    inner = {"reverse": _gradient} | ({"forward": _tangent} if both_modes else {})
+    outer = {"reverse": _in_reverse} | ({"forward": forward_mode} if both_modes else {})
+    missing = []
+    for inner_mode, derive in inner.items():
+        for outer_mode, check in outer.items():
+            nesting = f"{outer_mode} over {inner_mode}"
+            try:
+                reports = list(check(unwatched(derive(trial))))
+            except Unsupported as limit:
+                missing.append(f"{nesting}: {limit}")
+                continue
+            except RunFailed as failure:
+                reports = [as_finding("second_order", failure, trial)]
+            for report in reports:
+                yield replace(report, check="second_order", message=f"{nesting}: {report.message}")
+    none_ran = len(missing) == len(inner) * len(outer)
+    for reason in missing:
+        yield Remark("second_order", "not_applicable" if none_ran else "note", reason)
+
+
+def _in_reverse(derived: Trial) -> list[Finding | Remark]:
+    return list(finite(derived)) or gradient(derived)
+
+
+def _gradient(trial: Trial) -> Problem:
+    leaves, seeds = trial.problem.leaves, trial.observation.cotangents
+
+    def call(arrays: Arrays) -> dict[str, object]:
+        _, gradients = gradients_of(trial.problem.subject, leaves, seeds, arrays)
+        return dict(zip(trial.observation.gradients, gradients, strict=True))
+
+    return _derived(trial, call, renamed(list(seeds.values()), "cotangent", grad=True))
+
+
+def _tangent(trial: Trial) -> Problem:
+    def call(arrays: Arrays) -> Arrays:
+        return tangents_of(trial.problem.subject, trial.problem.leaves, arrays)[1]
+
+    tangents = tangents_for(trial, frozenset(leaf.path for leaf in differentiated(trial)))
+    return _derived(trial, call, renamed(tangents, "tangent", grad=False))
+
+
+def _derived(trial: Trial, call: Callable[[Arrays], object], extra: Sequence[Leaf]) -> Problem:
+    """Finite differences of the first derivative, which the other checks have verified."""
+    problem = trial.problem
+    derivative = Function(trial.backend, call, problem.subject.site)
+    policy = replace(problem.policy, expect=Expectation(), skip={})
+    return Problem(derivative, derivative, [*in_their_domains(trial), *extra], policy)

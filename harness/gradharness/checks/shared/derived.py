@@ -1,0 +1,35 @@
+"""Derivatives of the subject as functions in their own right, to be checked like any other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gradharness.backends.protocol import Arrays, Cotangents
+from gradharness.leaves import Leaf
+from gradharness.observe import with_fixed_leaves
+from gradharness.problem import Function
+
+
+def gradients_of(
+    f: Function, leaves: Sequence[Leaf], seeds: Mapping[str, Leaf], arrays: Arrays
+) -> tuple[Arrays, Arrays]:
+    """The outputs and the gradients. `arrays` holds the inputs, then the cotangents."""
+    partial, primals = with_fixed_leaves(f, leaves, arrays[: len(leaves)])
+    given = dict(zip(seeds, arrays[len(leaves) :], strict=True))
+    outputs, pullback = f.backend.vjp(partial, primals)
+    return outputs, _or_zeros(f, pullback([given.get(path) for path in f.output_paths]), primals)
+
+
+def tangents_of(f: Function, leaves: Sequence[Leaf], arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """The outputs and their tangents. `arrays` holds the inputs, then their tangents."""
+    partial, primals = with_fixed_leaves(f, leaves, arrays[: len(leaves)])
+    outputs, pushed = f.backend.jvp(partial, primals, arrays[len(leaves) :])
+    return outputs, _or_zeros(f, pushed, outputs)
+
+
+def renamed(leaves: Sequence[Leaf], role: str, *, grad: bool) -> list[Leaf]:
+    return [replace(leaf, path=f"{role}({leaf.path})", grad=grad) for leaf in leaves]
+
+
+def _or_zeros(f: Function, derivatives: Cotangents, like: Arrays) -> Arrays:
+    pairs = zip(derivatives, like, strict=True)
+    return [f.backend.xp.zeros_like(array) if found is None else found for found, array in pairs]

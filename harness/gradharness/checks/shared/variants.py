@@ -1,0 +1,46 @@
+"""Another way of running the subject must give what the plain way gives."""
+
+from collections.abc import Iterator
+
+from gradharness.checks.shared.agreement import (
+    compare_gradients,
+    compare_outputs,
+    findings,
+    is_random,
+)
+from gradharness.checks.shared.runs import identical, same_shapes, values
+from gradharness.names import CheckName
+from gradharness.observe import Observation
+from gradharness.oracle.rounding import Arrays
+from gradharness.results import Finding, Remark
+from gradharness.trial import Trial
+
+
+def departures(
+    trial: Trial,
+    check: CheckName,
+    plain: Observation,
+    outputs: Arrays,
+    gradients: Arrays,
+    how: str,
+    plainly: str,
+) -> Iterator[Finding | Remark]:
+    """The message reads "{how} the gradient of x is 1, but {plainly} it is 2"."""
+    exact, source = trial.problem.reference, f"{plainly} it is"
+    right_outputs, right = values(plain.outputs), values(plain.gradients)
+    if identical(outputs, right_outputs) and identical(gradients, right):
+        return
+    alike = same_shapes(outputs, right_outputs)
+    forward = compare_outputs(trial, outputs, right_outputs, exact) if alike else None
+    if (forward is None or forward.mismatches) and is_random(trial):
+        yield Remark(check, "not_applicable", f"{how} f draws other random numbers")
+    elif forward is None or not same_shapes(gradients, right):
+        phase = "backward" if alike else "forward"
+        yield trial.finding(check, phase, f"{how} the {phase} pass gives arrays of other shapes")  # type: ignore[arg-type]
+    elif forward.mismatches:
+        what = f"{how} the value of"
+        yield from findings(trial, check, "forward", forward.mismatches, what, source)
+    else:
+        seeds = plain.cotangents
+        wrong = compare_gradients(trial, gradients, right, exact, seeds, forward.precision)[0]
+        yield from findings(trial, check, "backward", wrong, f"{how} the gradient of", source)
