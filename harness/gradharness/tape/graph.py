@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from gradharness.tape.operations import Operation
+
 _serials = itertools.count()
 
 # (a cotangent or None for each output, which parents want one, whether to trace this step too)
@@ -30,7 +32,10 @@ def propagate(seeds: Iterable[tuple[Edge, Any]], leaves: Sequence[Node], traced:
     def deliver(edge: Edge, cotangent: Any) -> None:
         slots = arrived.setdefault(edge.node, [None] * edge.node.outputs)
         earlier = slots[edge.output]
-        slots[edge.output] = cotangent if earlier is None else earlier + cotangent
+        if earlier is not None:
+            with Operation("adding cotangents", counted=False):
+                cotangent = earlier + cotangent
+        slots[edge.output] = cotangent
 
     for edge, cotangent in seeds:
         deliver(edge, cotangent)

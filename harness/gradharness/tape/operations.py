@@ -24,22 +24,27 @@ class Operation:
     `site` is for a step of the backward pass, which has no line of the user's on the stack.
     """
 
-    __slots__ = ("name", "reported", "site")
+    __slots__ = ("counted", "name", "reported", "site", "steps")
 
-    def __init__(self, name: str, site: Site | None = None) -> None:
-        self.name, self.site = name, site
+    def __init__(self, name: str, site: Site | None = None, *, counted: bool = True) -> None:
+        self.name, self.site, self.counted = name, site, counted
+        self.steps = 0  # that it has put on the tape
         self.reported: set[GuardName] = set()
 
     def __enter__(self) -> "Operation":
         if thread.operation is None:
             thread.operation = self
-            if thread.counts is not None:
-                thread.counts[self.site or user_site()] += 1
+            if thread.counts is not None and self.counted:
+                thread.counts[current_site()] += 1
         return thread.operation
 
     def __exit__(self, *_: object) -> None:
         if thread.operation is self:
             thread.operation = None
+
+
+def current_site() -> Site | None:
+    return (thread.operation and thread.operation.site) or user_site()
 
 
 def report(check: GuardName, name: str, *, note: bool = False) -> None:

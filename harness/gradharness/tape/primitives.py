@@ -7,11 +7,11 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from gradharness.sites import Site, user_site
+from gradharness.sites import Site
 from gradharness.tape.graph import Edge, Node
 from gradharness.tape.libraries import OWNER, Function, attribute, library_among
 from gradharness.tape.namespace import adoption, xp
-from gradharness.tape.operations import Operation
+from gradharness.tape.operations import Operation, current_site
 from gradharness.tape.tracer import (
     RULES,
     TAPE,
@@ -77,9 +77,9 @@ def _record(name: str, rules: dict[int, Any], result: Any, args: Any, kwargs: An
     edges = {i: args[i].state.edge for i in rules}
     values = [plain(arg) if i in edges else saved(arg) for i, arg in enumerate(args)]
     options = {key: saved(option) for key, option in kwargs.items()}
-    site = user_site()
     with Operation(name) as operation:
-        name = operation.name
+        name, site, first = operation.name, current_site(), not operation.steps
+        operation.steps += 1
 
     def pull(cotangents: list[Any], wanted: list[bool], traced: bool) -> list[Any]:
         inputs, output = values, result
@@ -87,7 +87,7 @@ def _record(name: str, rules: dict[int, Any], result: Any, args: Any, kwargs: An
             inputs = [Tracer(v, edges[i]) if i in edges else v for i, v in enumerate(values)]
             output = attach(node, result)
         g = cotangents if several else cotangents[0]
-        with Operation(f"the gradient of {name}", site):
+        with Operation(f"the gradient of {name}", site, counted=first):
             try:
                 return [
                     conform(rule(g, output, *inputs, **options), values[i]) if wants else None

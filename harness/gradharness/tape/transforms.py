@@ -1,7 +1,7 @@
 """Differentiating a function of a flat list of arrays. These nest in one another."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
             for output, g in zip(outputs, cotangents, strict=True)
             if output.edge and g is not None
         ]
-        with _tracing() if traced else ExitStack():
+        with _tracing() if traced else nullcontext():
             gradients = propagate(seeds, leaves, traced)
         return gradients if traced else plain(gradients)
 
@@ -65,7 +65,7 @@ def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cot
     def transposed(cotangents: Arrays) -> Arrays:
         try:
             gradients = pullback([g if is_inexact(g) else None for g in cotangents])
-        except NotDifferentiable as error:
+        except Exception as error:  # such as a kernel that refuses a traced cotangent
             raise Unsupported(f"forward mode differentiates the backward pass: {error}") from error
         return _or_zeros(gradients, primals)
 

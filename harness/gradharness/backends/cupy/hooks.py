@@ -5,8 +5,9 @@ Uploads go through `_core.array`, or through one of a few methods.
 """
 
 import functools
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -23,9 +24,11 @@ from gradharness.tape.operators import ARITHMETIC, UNARY
 
 _LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
 _CONVERTERS = "cupy._creation.from_data"
-_READING = words(
-    """__bool__ __bytes__ __complex__ __float__ __format__ __int__ __reduce__ __repr__ __str__ dump
-    dumps item nonzero reshape tobytes tofile tolist"""
+# Compiled code leaves no frame, so each method gets one to show where the user's call begins.
+_CALLABLE = {name for name in dir(cupy.ndarray) if callable(getattr(cupy.ndarray, name))}
+_METHODS = {name for name in _CALLABLE if not name.startswith("_") and name != "get"} | words(
+    """__bool__ __bytes__ __complex__ __float__ __format__ __int__ __matmul__ __reduce__ __repr__
+    __str__ _scatter_op"""
 )
 _UPLOADING = words("_scatter_op choose compress put repeat set take")
 
@@ -42,7 +45,7 @@ def watched() -> Iterator[None]:
         (array, "__getitem__", functools.partial(_watch_indexing, "indexing")),
         (array, "__setitem__", functools.partial(_watch_indexing, "assignment")),
         *((flat, name, _watch_flat) for name in ("__getitem__", "__setitem__", "__next__")),
-        *((array, name, _watch_method) for name in _READING | _UPLOADING),
+        *((array, name, _watch_method) for name in _METHODS),
     ]
     with ExitStack() as stack:
         for hook in hooks:
@@ -98,9 +101,7 @@ def _watch_upload(original: Function) -> Function:
         result = original(source, *args, **kwargs)
         if result is not source and result.ndim and result.size and not _is_resident(source):
             entry = _entry()
-            # A table that CuPy builds for its own use is not the user's array.
-            given = any(source is value for value in entry.f_locals.values())
-            if _module(entry) == _CONVERTERS or (given and _is_host_array(source)):
+            if _module(entry) == _CONVERTERS or _was_given(source, entry):
                 _report("transfer", entry)
         return result
 
@@ -109,7 +110,9 @@ def _watch_upload(original: Function) -> Function:
 
 def _watch_indexing(name: str, original: Function) -> Function:
     def indexing(array: Any, key: Any, *value: Any) -> Any:
-        if _entry() is not sys._getframe():
+        if (entry := _entry()) is not sys._getframe():
+            if any(_was_given(part, entry) for part in _items(key)):
+                _report("transfer", entry)
             return original(array, key, *value)
         with Operation(name):
             result = original(array, key, *value)
@@ -129,6 +132,19 @@ def _watch_flat(original: Function) -> Function:
         return result
 
     return flat
+
+
+def _was_given(value: Any, entry: FrameType) -> bool:
+    """Whether this is the caller's host array, and not a table that CuPy built for its own use."""
+    if not _is_host_array(value):
+        return False
+    arguments = inspect.getargvalues(entry)
+    given = [arguments.locals.get(name) for name in (*arguments.args, arguments.varargs or "")]
+    return any(value is item for argument in given for item in (argument, *_items(argument)))
+
+
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else (value,)
 
 
 def _is_resident(source: Any) -> bool:

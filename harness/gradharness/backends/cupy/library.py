@@ -13,7 +13,7 @@ from gradharness.tape.libraries import Function, Library, attribute, standard, w
 _FROM_COMPAT = {"isin", "searchsorted", "unstack", "vecdot"} | {
     f"linalg.{name}"
     for name in words(
-        """diagonal eigh matrix_norm matrix_rank outer pinv qr slogdet svd svdvals tensordot trace
+        """diagonal eigh matrix_norm matrix_rank outer pinv slogdet svd svdvals tensordot trace
         vecdot vector_norm"""
     )
 }
@@ -40,10 +40,16 @@ def _cholesky(x: Any, *, upper: bool = False) -> Any:
     return cupy.linalg.cholesky(x.mT).mT if upper else cupy.linalg.cholesky(x)
 
 
+def _qr(x: Any, mode: str = "reduced") -> Any:
+    return cupy.linalg.qr(x, mode) if mode == "r" else compat.linalg.qr(x, mode=mode)
+
+
 _COMPLETED: dict[str, Function] = {
     "clip": _clip,
     "count_nonzero": lambda x, axis=None, keepdims=False: (x != 0).sum(axis, keepdims=keepdims),
     "linalg.cholesky": _cholesky,
+    "linalg.cross": cupy.cross,  # `linalg.cross` does not broadcast
+    "linalg.qr": _qr,
     "reshape": lambda x, shape, **options: cupy.reshape(x, shape, **options),
     "std": _spread(cupy.std),
     "take_along_axis": lambda x, indices, axis=-1: cupy.take_along_axis(x, indices, axis),

@@ -11,7 +11,7 @@ from gradharness.guards.patching import patched
 from gradharness.tape import rules
 from gradharness.tape.interop import shared
 from gradharness.tape.libraries import Function, attribute, library_among
-from gradharness.tape.tracer import RULES, TAPE
+from gradharness.tape.tracer import RULES, TAPE, plain
 
 
 @shared
@@ -22,6 +22,7 @@ def dispatching() -> Iterator[None]:
             module, _, function = name.rpartition(".")
             owner = attribute(cupy, module) if module else cupy
             stack.enter_context(patched(owner, function, functools.partial(_dispatch, name)))
+        stack.enter_context(patched(cupy, "get_array_module", _module_of_tracers))
         yield
 
 
@@ -44,3 +45,7 @@ def _dispatch(name: str, original: Function) -> Function:
         return (TAPE.functions[name] if traced else original)(*args, **kwargs)
 
     return function
+
+
+def _module_of_tracers(original: Function) -> Function:
+    return lambda *arrays: original(*plain(arrays))

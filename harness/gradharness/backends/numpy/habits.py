@@ -9,11 +9,12 @@ from gradharness.tape.libraries import library_among, words
 
 # The size of the result depends on the values, or they are checked or formatted on the host.
 _READS = words(
-    """argwhere array2string array_repr array_str asarray_chkfinite bincount compress delete extract
-    flatnonzero histogram histogram2d histogramdd intersect1d mask_indices nanmax nanmin nonzero
-    place ravel_multi_index real_if_close save savetxt savez savez_compressed setdiff1d setxor1d
-    tril_indices tril_indices_from trim_zeros triu_indices triu_indices_from union1d unique
-    unique_all unique_counts unique_inverse unique_values unravel_index"""
+    """argwhere array2string array_repr array_str asarray_chkfinite bincount choose compress delete
+    diag_indices_from extract flatnonzero format_float_positional format_float_scientific histogram
+    histogram2d histogramdd intersect1d mask_indices nanmax nanmin nonzero place polymul putmask
+    ravel_multi_index real_if_close save savetxt savez savez_compressed setdiff1d setxor1d
+    shares_memory tril_indices tril_indices_from trim_zeros triu_indices triu_indices_from union1d
+    unique unique_all unique_counts unique_inverse unique_values unravel_index"""
 )
 # cuSOLVER reports its status through the host.
 _STATUS_READS = {
@@ -23,11 +24,16 @@ _STATUS_READS = {
 # A function reads when it has a device array in one of these places.
 _READ_ARGUMENTS: dict[str, tuple[slice, str]] = {
     "arange": (slice(0, 3), "start stop step"),
+    "around": (slice(1, 2), "decimals"),
     "average": (slice(2, 3), "weights"),
-    "linspace": (slice(2, 3), "num"),
+    "diag_indices": (slice(0, 1), "n"),
+    "gradient": (slice(1, None), ""),
+    "linspace": (slice(0, 3), "start stop num"),
+    "logspace": (slice(0, 3), "start stop num"),
     "percentile": (slice(1, 2), "q"),
     "quantile": (slice(1, 2), "q"),
     "repeat": (slice(1, 2), "repeats"),
+    "round": (slice(1, 2), "decimals"),
 }
 _READS_IF: dict[str, Callable[..., bool]] = {
     "where": lambda *args: len(args) == 1,
@@ -38,15 +44,40 @@ _READS_IF: dict[str, Callable[..., bool]] = {
 }
 
 # Host arrays are accepted, and copied across.
-UPLOADS = words("add.at einsum maximum.at minimum.at put take")
-# Where sizes stand, which cannot be arrays.
-SIZES = dict.fromkeys(words("empty full ones zeros"), slice(0, 1))
+UPLOADS = words(
+    """add.at allclose append corrcoef cov delete einsum gradient intersect1d isclose ix_ linspace
+    logspace maximum.at minimum.at percentile polyval put quantile setdiff1d setxor1d take
+    take_along_axis"""
+)
+# Where sizes stand. The host needs them, so they may be host arrays and cannot be device arrays.
+SIZES = dict.fromkeys(
+    words("bartlett blackman empty eye full hamming hanning identity ones tri zeros"), 0
+) | dict.fromkeys(
+    words("array_split broadcast_to diag dsplit hsplit pad partition split tile tril triu vsplit"),
+    1,
+)
+# How many leading arguments must be arrays, where NumPy would take a number or a list.
+ARRAYS = dict.fromkeys(
+    words(
+        """all amax amin any argmax argmin argsort argwhere clip count_nonzero cumprod cumsum flip
+        flatnonzero linalg.norm linalg.vector_norm max mean median min nanmax nanmean nanmin nansum
+        ones_like permute_dims prod ravel reshape sort squeeze std sum transpose unique var
+        zeros_like"""
+    ),
+    1,
+) | dict.fromkeys(
+    words(
+        """array_equal convolve correlate digitize dot inner intersect1d linalg.outer meshgrid outer
+        setdiff1d setxor1d union1d"""
+    ),
+    2,
+)
 # What NumPy answers with a Python number stays on the device.
 GIVES_ARRAYS = words("allclose array_equal array_equiv count_nonzero")
 RANDOM_DTYPE = {f"random.{name}" for name in words("normal rand randn random_sample uniform")}
 MISSING = words(
-    """block geomspace histogram_bin_edges insert linalg.multi_dot matvec nanpercentile nanquantile
-    polyder polydiv polyint spacing vecmat"""
+    """asmatrix block bmat geomspace histogram_bin_edges insert linalg.multi_dot matvec
+    nanpercentile nanquantile polyder polydiv polyint spacing vecmat"""
 )
 METHODS = words(
     """all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy

@@ -41,29 +41,57 @@ def _simulate(name: str, function: Function) -> Function:
         result = function(*map(unwrap, args), **{key: unwrap(kwargs[key]) for key in kwargs})
         return kwargs["out"] if isinstance(kwargs.get("out"), SimArray) else _wrap(result)
 
-    def run_kernel(*args: Any, **kwargs: Any) -> Any:
+    if isinstance(function, np.ufunc):
+        return _refusing_lists(run)
+    if habits.has_any(name):
+        return _refusing_non_arrays(name, functools.partial(_with_habits, name, run))
+    return _refusing_non_arrays(name, run)
+
+
+def _refusing_lists(run: Function) -> Function:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
         for arg in args:
             if isinstance(arg, list | tuple):
                 raise TypeError(f"Unsupported type {type(arg)}: {MIXED}")
         return run(*args, **kwargs)
 
-    def run_with_habits(*args: Any, **kwargs: Any) -> Any:
-        with Operation(name):
-            if name in habits.UPLOADS:
-                args, kwargs = _upload(args), {key: _upload(kwargs[key]) for key in kwargs}
-            if name in habits.SIZES and library_among(args[habits.SIZES[name]]):
-                raise TypeError(f"{name} takes sizes as integers, not as arrays on the device")
-            dtype = kwargs.pop("dtype", None) if name in habits.RANDOM_DTYPE else None
-            result = run(*args, **kwargs)
-            if habits.reads(name, args, kwargs):
-                report("host_read", name, note=name.startswith("linalg."))
-        if name in habits.GIVES_ARRAYS or name.startswith("random."):
-            result = each_array(_scalar, int | float, result)
-        return result if dtype is None else result.astype(dtype)
+    return kernel
 
-    if isinstance(function, np.ufunc):
-        return run_kernel
-    return run_with_habits if habits.has_any(name) else run
+
+def _refusing_non_arrays(name: str, run: Function) -> Function:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        for arg in args[:count]:
+            if not isinstance(arg, SimArray | np.ndarray):
+                kind = type(arg).__name__
+                raise TypeError(f"as in CuPy, {name} takes an array, and not a {kind}")
+        return run(*args, **kwargs)
+
+    count = habits.ARRAYS.get(name)
+    return function if count else run
+
+
+def _with_habits(name: str, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with Operation(name):
+        reads = habits.reads(name, args, kwargs)
+        if name in habits.UPLOADS:
+            args, kwargs = _upload(args), {key: _upload(kwargs[key]) for key in kwargs}
+        if name in habits.SIZES:
+            args = tuple(
+                _sizes(name, a) if i == habits.SIZES[name] else a for i, a in enumerate(args)
+            )
+        dtype = kwargs.pop("dtype", None) if name in habits.RANDOM_DTYPE else None
+        result = run(*args, **kwargs)
+        if reads:
+            report("host_read", name, note=name.startswith("linalg."))
+    if name in habits.GIVES_ARRAYS or name.startswith("random."):
+        result = each_array(_scalar, int | float, result)
+    return result if dtype is None else result.astype(dtype)
+
+
+def _sizes(name: str, sizes: Any) -> Any:
+    if library_among([sizes]) is SIM:
+        raise TypeError(f"{name} takes sizes as integers, and not as arrays on the device")
+    return each_array(np.ndarray.tolist, np.ndarray, sizes)
 
 
 def _scalar(number: float) -> SimArray:
@@ -87,6 +115,10 @@ def _convert(name: str, source: Any, *args: Any, **kwargs: Any) -> Any:
     """`asarray` and its kin, the ordinary way onto the device."""
     convert = standard(np, name)
     if library_among([source]) is SIM:
+        if not _all_on_device(source):
+            raise TypeError(
+                f"{name} takes a list of device arrays or of numbers, not both: {MIXED}"
+            )
         values = convert(held := unwrap(source), *args, **kwargs)
         return source if values is held else SimArray(values)
     values = np.array(convert(source, *args, **kwargs))
@@ -97,6 +129,12 @@ def _convert(name: str, source: Any, *args: Any, **kwargs: Any) -> Any:
     return SimArray(values)
 
 
+def _all_on_device(source: Any) -> bool:
+    if isinstance(source, list | tuple):
+        return all(map(_all_on_device, source))
+    return isinstance(source, SimArray)
+
+
 def _find(name: str) -> Function:
     if name in habits.MISSING:
         raise AttributeError(f"CuPy has no {name}, and so neither has its simulated device")
@@ -104,6 +142,8 @@ def _find(name: str) -> Function:
         return lambda x, *args, **kwargs: (
             x.get(*args, **kwargs) if isinstance(x, SimArray) else np.asarray(x)
         )
+    if name == "result_type":
+        return lambda *args: np.result_type(*each_array(unwrap, SimArray, args))
     if name in ("array", "asarray", "asanyarray", "ascontiguousarray", "from_dlpack"):
         return functools.partial(_convert, name)
     return _simulate(name, standard(np, name))

@@ -21,20 +21,20 @@ from gradharness.dtypes import HostArray
 from gradharness.errors import Unsupported
 from gradharness.guards.recorder import quiet
 from gradharness.leaves import Leaf
-from gradharness.names import Layout, Place
+from gradharness.names import Layout, Phase, Place
 from gradharness.results import ArrayInfo
 from gradharness.sites import Site
 from gradharness.tape import transforms
 from gradharness.tape.libraries import HOST, OWNER, Library, Memo
 from gradharness.tape.namespace import namespace_of, xp
-from gradharness.tape.operations import Operation, counting
+from gradharness.tape.operations import Operation, counting, current_site
 from gradharness.tape.primitives import primitive
 from gradharness.tape.tracer import Tracer, is_inexact, plain
 from gradharness.trees import Array
 
 # In CuPy's words, which the simulated device borrows.
 _REFUSED_MIX = re.compile(
-    r"Unsupported type <class '(numpy\.ndarray|.*_Counted)'>"
+    r"Unsupported type <class 'numpy\.ndarray'>"
     r"|incorrect type \(expected cupy.*, got numpy\.ndarray"
     r"|numpy\.ndarray cannot be used for fill"
     r"|Multiple namespaces for array inputs"
@@ -142,6 +142,9 @@ class TapeBackend(Backend):
 
     def synchronize(self, arrays: Cotangents = ()) -> None:
         pass
+
+    def responsible(self) -> tuple[Site | None, Phase | None]:
+        return current_site(), None
 
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])

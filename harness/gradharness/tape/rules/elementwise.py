@@ -99,6 +99,13 @@ def _softmax_share(power: Function) -> Function:
     return share
 
 
+def _power(g: Any, z: Any, x: Any, y: Any) -> Any:
+    if isinstance(y, int | float):
+        return g * conj(y * x ** (y - 1)) if y else None
+    y = _beside(z, y)
+    return g * conj(y * xp.where((x == 0) & (y == 0), 1, _beside(z, x)) ** (y - 1))
+
+
 def _over_squared_radius(top: Any, x: Any, y: Any) -> Any:
     radius = xp.hypot(x, y)
     return ratio(ratio(top, radius), radius)
@@ -125,7 +132,7 @@ differentiable(
 )
 differentiable(
     "power float_power",
-    _chain2(lambda x, y, z: y * xp.where((x == 0) & (y == 0), 1, x) ** (y - 1)),
+    _power,
     _chain2(lambda x, y, z: xp.where(x == 0, 0, z) * xp.log(nonzero(x))),
 )
 differentiable(
