@@ -35,7 +35,8 @@ def disagreements(library, device, expression):
         live = result.audit["forward"].device_to_host
         if bool(live) != bool(row.device_to_host):
             found["table"] = f"{live} copies to the host now, {row.device_to_host} when recorded"
-        if live and not any(event.check != "scalar_index" for event in result.events):
+        telling = {"host_read", "transfer"} if "download" in expression.words else {"host_read"}
+        if live and telling.isdisjoint(event.check for event in result.events):
             found["missed"] = f"the driver saw {live} copies to the host, and the guards none"
     return found
 
@@ -44,8 +45,11 @@ def _run(library, device, expression):
     backend, scope = _bench(library, device)
     names, error = scope.fresh(), None
     everything = guard(backend.name, device=device, allow=dict.fromkeys(GUARDS, "any"))
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+        backend.evaluating(0, wide=False),  # under which JAX compiles quickly
+    ):
         try:
             with everything as seen:
                 scope.wait(eval(expression.compiled(), names))

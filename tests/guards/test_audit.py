@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import gradharness
 from gradharness import (
     CheckFailed,
     allow_scalar,
+    check,
     custom_vjp,
     guard,
     to_device,
@@ -115,7 +115,7 @@ def test_a_check_finds_it_in_the_backward_pass(backend_on, name):
     double.backward(lambda g, a: (peek(g), g * 2)[1])
     x = backend_on(name).put(Leaf("x", np.ones(3, "float32"), "float32"))
     with pytest.raises(CheckFailed) as failure:
-        gradharness.check(double, x)
+        check(double, x)
     result = failure.value.result
     assert places(failure) == [("host_read", *PEEK, 1)]
     assert result.findings[0].phase == "backward"
@@ -148,7 +148,7 @@ def test_a_copy_in_a_cuda_graph_is_found_when_it_is_replayed():
 
 
 def test_moves_and_their_gradients_raise_no_alarm(backend, x):
-    result = gradharness.check(lambda a: to_device(to_host(a * a) * 3), x)
+    result = check(lambda a: to_device(to_host(a * a) * 3), x)
     assert [event for event in result.events if not event.note] == []
     assert result.audit["backward"].device_to_host >= 1
 
