@@ -33,6 +33,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	@if command -v actionlint >/dev/null; then actionlint; else echo "no actionlint: the workflow was not checked"; fi
 
 clean:
 	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache reports/*

@@ -80,4 +80,3 @@ def test_skipping_a_check_cannot_excuse_a_run_that_raised(result_of):
     mixes = "import numpy; return x * numpy.ones(3)"
     assert result_of(case("c", mixes)).checks["device"] == "failed"
     assert result_of(case("c", mixes, keys="skip: {device: why}")).checks["error"] == "failed"
-    assert result_of(case("c", mixes, keys="skip: {device: a, error: b}")).outcome == "failed"

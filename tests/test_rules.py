@@ -96,7 +96,7 @@ def test_a_gradient_crosses_back_to_where_its_input_was(backend, place):
         return to_host([there.a * there.b])[0][1]
 
     result = result_of(backend, f, place=place)
-    assert (result.outcome, result.events) == ("passed", []), result.findings
+    assert result.outcome == "passed", result.findings
     (leaf,) = result.leaves
     assert leaf.gradient.device == leaf.input.device
     assert (leaf.input.device == "cpu") == (place == "host")

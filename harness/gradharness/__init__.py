@@ -1,13 +1,15 @@
 """Gradient regression tests for NumPy, CuPy, torch and JAX, with device guards on.
 
 The names below are the whole public API. Every submodule is private.
+
+PYTEST_DONT_REWRITE: `gradharness run` imports this before pytest starts, which pytest warns of.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradharness.checking import check
+    from gradharness.checking import NotVerified, check
     from gradharness.errors import CheckFailed
     from gradharness.guards.block import guard
     from gradharness.guards.recorder import allow_scalar
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckFailed",
+    "NotVerified",
     "accelerator",
     "allow_scalar",
     "check",
@@ -30,6 +33,7 @@ __all__ = [
 # Loaded on first use: pytest imports this package in every project that has it installed.
 _MODULE_OF = {
     "CheckFailed": "errors",
+    "NotVerified": "checking",
     "accelerator": "placement",
     "allow_scalar": "guards.recorder",
     "check": "checking",

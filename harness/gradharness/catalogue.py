@@ -1,11 +1,12 @@
 """The cases of many files together, where names must be unique."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_file
 from gradharness.cases.schema import Case
+from gradharness.discovery import case_files
 
 
 class Catalogue:
@@ -22,3 +23,15 @@ class Catalogue:
                 yield CaseError(path, entry.info().line, f"name: {problem}")
             else:
                 yield entry
+
+
+def load_all(paths: Sequence[Path]) -> tuple[list[Case], list[CaseError]]:
+    """Everything in these files and folders."""
+    catalogue = Catalogue()
+    entries = [entry for file in dict.fromkeys(case_files(paths)) for entry in catalogue.load(file)]
+    if not entries:
+        raise ValueError(f"no case is in {', '.join(map(str, paths))}")
+    return (
+        [entry for entry in entries if isinstance(entry, Case)],
+        [entry for entry in entries if isinstance(entry, CaseError)],
+    )

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-COMMANDS = ("run", "new", "list", "validate", "schema", "doctor", "report", "bisect")
+COMMANDS = ("run", "new", "list", "validate", "schema", "doctor", "fuzz", "report", "bisect")
 _USAGE_ERROR, _INTERRUPTED = 4, 2  # pytest's exit codes
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+GENERATED = "generated-program.yaml"  # where a generated case lives until it is saved
+
 
 def is_case_file(path: Path) -> bool:
     # Names that start with a dot are editors' and file managers' litter.

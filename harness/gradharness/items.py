@@ -105,10 +105,13 @@ def _importable(name: str) -> bool:
 
 
 def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
-    from gradharness.fuzz.search import fuzz_case  # Hypothesis is slow to import.
+    # Hypothesis is slow to import.
+    from gradharness.fuzz.programs.search import fuzz_programs
+    from gradharness.fuzz.search import fuzz_case
 
+    fuzz = fuzz_programs if item.case.fuzz.programs else fuzz_case
     known = () if settings.strict else _known_failures(item.case, backend.name, backend.device)
-    return fuzz_case(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
+    return fuzz(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
 
 
 def judge(item: Item, result: Result, settings: Settings) -> Result:

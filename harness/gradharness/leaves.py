@@ -34,6 +34,8 @@ class Leaf:
         """A fresh flat buffer and strides, in elements, that show `value` in this leaf's layout."""
         value = self.value
         strides = _strides(value, self.layout)
+        if self.layout == "contiguous":
+            return value.flatten(), strides
         size = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, strides, strict=True))
         # The gaps hold a number that is wrong but finite, so a kernel that reads them stands out.
         buffer = np.full(size if value.size else 0, 77, dtype=value.dtype)

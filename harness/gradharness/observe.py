@@ -128,10 +128,12 @@ def observe(
     *,
     recorder: Recorder | None = None,
     run_as: FlatFunction | None = None,
+    writes: bool = True,
 ) -> Observation:
     """One forward and one backward pass, watched by `recorder` if there is one.
 
-    `run_as` is the form of the function to run, by default its staged one.
+    `run_as` is the form of the function to run, by default its staged one. Without `writes`, nothing
+    is compared afterwards with what it was.
     """
     backend = function.backend
 
@@ -150,7 +152,7 @@ def observe(
                 results, pullback = backend.vjp(f, primals)
                 backend.synchronize(results)
             outputs = _fetch_outputs(function, results)
-        overwritten = _overwritten(backend, lent, "forward")
+        overwritten = _overwritten(backend, lent, "forward") if writes and recorder else {}
 
         inexact = [output for output in outputs if is_inexact(output.info.dtype)]
         seeds = {leaf.path: leaf for leaf in cotangents(inexact) if leaf is not None}
@@ -169,7 +171,8 @@ def observe(
                 else Fetched(leaf.path, inputs[leaf.path], np.zeros_like(leaf.value))
                 for leaf, array in zip(differentiated, returned, strict=True)
             }
-        overwritten = _overwritten(backend, lent, "backward") | overwritten
+        if writes:
+            overwritten = _overwritten(backend, lent, "backward") | overwritten
     return Observation(inputs, outputs, seeds, gradients, overwritten)
 
 
@@ -183,9 +186,13 @@ def _overwritten(
 ) -> dict[str, Phase]:
     if not backend.mutable:
         return {}
-    # Bytes, so that a NaN equals itself.
     return {
         leaf.path: phase
         for leaf, array in lent
-        if fetch(backend, leaf.path, array).value.tobytes() != leaf.value.tobytes()
+        if not np.array_equal(_bits(fetch(backend, leaf.path, array).value), _bits(leaf.value))
     }
+
+
+def _bits(values: HostArray) -> HostArray:
+    """So that a NaN equals itself."""
+    return np.ravel(values).view(f"u{min(values.itemsize, 8)}")

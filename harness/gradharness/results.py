@@ -9,6 +9,8 @@ Kind: TypeAlias = Literal["example", "fuzz", "bug"]
 Outcome: TypeAlias = Literal["passed", "failed", "inconclusive", "known", "fixed", "skipped"]
 Status: TypeAlias = Literal["passed", "failed", "inconclusive", "not_applicable", "skipped"]
 
+NOT_AUDITED = "not audited"  # how a remark begins that says why the driver was not watched
+
 
 @dataclass(frozen=True)
 class ArrayInfo:

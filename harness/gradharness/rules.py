@@ -14,7 +14,7 @@ from gradharness.backends.protocol import Arrays, Backend, Cotangents
 from gradharness.dtypes import is_complex, is_inexact
 from gradharness.errors import BadCotangent
 from gradharness.findings import finding
-from gradharness.guards.recorder import report_rule
+from gradharness.guards.recorder import report_rule, report_rule_site
 from gradharness.results import ArrayInfo
 from gradharness.sites import Site, definition_site
 from gradharness.spaces import inspect_cotangent
@@ -66,6 +66,7 @@ class custom_vjp:
             arguments = inputs.rebuild(arrays)
             returned = self._rule(outputs.rebuild(cotangents), *arguments, **bound.kwargs)
             matcher = _Matcher(backend, f"the rule of {self._name}", definition_site(self._rule))
+            report_rule_site(matcher.site)
             return list(matcher.arguments(_positional_names(bound), arguments, returned))
 
         arrays = backend.custom_vjp(forward, backward, inputs.arrays)

@@ -15,7 +15,7 @@ _RUNNERS = frozenset({"_pytest", "execnet", "hypothesis", "optree", "pluggy", "p
 _NOT_THE_USERS = _FRAMEWORKS | _PROXIES | _RUNNERS | sys.stdlib_module_names
 
 # A frame of such a module stands where a user's would, and nothing beyond it is to blame.
-_BOUNDARIES = frozenset({"gradharness.observe", "gradharness.guards.arming"})
+_BOUNDARIES = frozenset({"gradharness.observe", "gradharness.runner", "gradharness.guards.arming"})
 
 
 class Site(NamedTuple):

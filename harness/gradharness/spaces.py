@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradharness.findings import finding
-from gradharness.guards.recorder import report_rule
+from gradharness.guards.recorder import report_rule, report_rule_site
 from gradharness.names import CheckName
 from gradharness.results import ArrayInfo, Finding, Remark
 from gradharness.sites import Site
@@ -20,8 +20,8 @@ def mismatches(
         "dtype": found.dtype != expected.dtype,
     }
     for check in filter(differs.get, differs):
-        if check == "device" and not (found.committed and expected.committed):
-            yield Remark(check, "note", f"{message}; one is uncommitted, and follows the other")
+        if check == "device" and not found.committed:
+            yield Remark(check, "note", f"{message}; it is uncommitted, and follows the data")
         else:
             yield finding(check, "backward", message, site, leaf=path)
 
@@ -30,6 +30,7 @@ def inspect_cotangent(
     rule: str, path: str, expected: ArrayInfo, found: ArrayInfo, site: Site | None
 ) -> set[CheckName]:
     """Report what a hand-written rule returned for one input; give the checks that it fails."""
+    report_rule_site(site)
     reports = list(mismatches(f"what {rule} returns for {path}", path, expected, found, site))
     for report in reports:
         report_rule(report)

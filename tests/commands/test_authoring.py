@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gradharness.cases.schema import json_schema
 from gradharness.cli import main
 from tests.project import case
 
@@ -49,9 +50,9 @@ def test_run_takes_the_bundled_cases_and_no_python_tests(project, tmp_path):
     assert result["id"] == "cases/chunk.yaml::chunk[numpy]"
 
 
-def test_schema_is_json_that_requires_what_a_case_requires(capsys):
+def test_schema_prints_the_json_schema(capsys):
     assert main(["schema"]) == 0
-    assert {"title", "inputs", "code"} <= set(json.loads(capsys.readouterr().out)["required"])
+    assert json.loads(capsys.readouterr().out) == json_schema()
 
 
 def test_doctor_tells_an_armed_guard_from_a_disarmed_one(capsys, monkeypatch):

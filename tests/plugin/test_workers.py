@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from gradharness import sharing
 from gradharness.names import BACKENDS
-from gradharness.plugin import workers
 from gradharness.plugin.scheduling import BackendScheduling
 
 
@@ -56,10 +56,10 @@ def test_every_item_runs_once_and_a_worker_loads_few_frameworks(count):
 
 def test_workers_spread_over_gpus_and_fit_their_memory(monkeypatch):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "4,5,6"})
-    monkeypatch.setattr(workers, "_cores", lambda: 16)
-    workers._take_share(4, 8)
+    monkeypatch.setattr(sharing, "_cores", lambda: 16)
+    sharing.take_share(4, 8)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,6,4"
     assert os.environ["OMP_NUM_THREADS"] == "2"
 
-    monkeypatch.setattr(workers, "query_gpus", lambda _: ["8000"])
-    assert workers.affordable_workers() == 5
+    monkeypatch.setattr(sharing, "query_gpus", lambda _: ["8000"])
+    assert sharing.affordable_workers() == 5

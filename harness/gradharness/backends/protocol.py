@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeAlias
 
 from gradharness.dtypes import HostArray
 from gradharness.leaves import Leaf
-from gradharness.names import BackendName, Device, Layout, Place
+from gradharness.names import BackendName, Device, Layout, Phase, Place
 from gradharness.results import ArrayInfo
-from gradharness.sites import Site
+from gradharness.sites import Site, user_site
 from gradharness.trees import Array, Node
 
 Arrays: TypeAlias = Sequence[Array]
@@ -119,6 +119,10 @@ class Backend(ABC):
     @abstractmethod
     def synchronize(self, arrays: Cotangents = ()) -> None:
         """Wait for the work that is queued, so that it is not counted in a later pass."""
+
+    def responsible(self) -> tuple[Site | None, Phase | None]:
+        """The user's line that what runs now is down to, and the pass if the framework can tell."""
+        return user_site(), None
 
     def operations_run(self) -> int | None:
         """A running count of operations on a simulated device, in any thread; None if not kept."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gradharness.checks.errors import raised
 from gradharness.guards.allowances import judge
 from gradharness.names import GuardName
-from gradharness.results import Finding, Remark
+from gradharness.results import NOT_AUDITED, Finding, Remark
 from gradharness.trial import Trial
 
 
@@ -21,4 +21,6 @@ def within_allowance(guard: GuardName, trial: Trial) -> Iterator[Finding | Remar
 
 def host_read(trial: Trial) -> Iterator[Finding | Remark]:
     yield from raised("host_read", trial)
+    if trial.recorder.unaudited:
+        yield Remark("host_read", "note", f"{NOT_AUDITED}: {trial.recorder.unaudited}")
     yield from within_allowance("host_read", trial)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from gradharness.cases.errors import CaseError
 from gradharness.cases.schema import Case
-from gradharness.catalogue import Catalogue
-from gradharness.discovery import bundled_cases, case_files, configured_folders
+from gradharness.catalogue import load_all
+from gradharness.discovery import bundled_cases, configured_folders
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +20,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def load(args: argparse.Namespace) -> tuple[list[Case], list[CaseError]]:
-    paths, catalogue = args.paths or configured_folders() or [bundled_cases()], Catalogue()
-    entries = [entry for file in dict.fromkeys(case_files(paths)) for entry in catalogue.load(file)]
-    if not entries:
-        raise ValueError(f"no case is in {', '.join(map(str, paths))}")
-    return (
-        [entry for entry in entries if isinstance(entry, Case)],
-        [entry for entry in entries if isinstance(entry, CaseError)],
-    )
+    return load_all(args.paths or configured_folders() or [bundled_cases()])

@@ -9,6 +9,7 @@ from collections.abc import Generator
 import pytest
 
 from gradharness.plugin.options import OPTIONS
+from gradharness.sharing import affordable_workers
 
 _FEW = 3  # items; for so few, starting workers costs more than it is worth
 _ITEMS_PER_WORKER = 4
@@ -38,8 +39,6 @@ def _with_values_joined(arguments: list[str]) -> list[str]:
 
 
 def _parallelism(arguments: list[str]) -> list[str]:
-    from gradharness.plugin.workers import affordable_workers
-
     census = _Census()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         pytest.main([*arguments, "-qq"], plugins=[census])

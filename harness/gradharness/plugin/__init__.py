@@ -1,4 +1,7 @@
-"""The pytest plugin. It stays inert, and light, until a project names its case folders."""
+"""The pytest plugin. It stays inert, and light, until a project names its case folders.
+
+PYTEST_DONT_REWRITE: `gradharness run` imports this before pytest starts, which pytest warns of.
+"""
 
 import pytest
 

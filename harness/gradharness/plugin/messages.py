@@ -1,19 +1,15 @@
 """What an item tells the controller. It rides on pytest's reports, so no disk need be shared."""
 
 import json
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypeVar
+from dataclasses import dataclass
 
 import pytest
 
-from gradharness.discovery import shown_path
 from gradharness.report.storage import from_plain, to_plain
 from gradharness.report.text import explain, headline
-from gradharness.results import CaseInfo, Environment, Event, Finding, Result
+from gradharness.results import CaseInfo, Environment, Result
 
 _MESSAGE, _PROBLEM, _OUTCOME = "grad_message", "grad_problem", "grad_outcome"
-_Located = TypeVar("_Located", Finding, Event)
 
 
 @dataclass(frozen=True)
@@ -81,12 +77,3 @@ def properties(result: Result) -> list[tuple[str, object]]:
 
 def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
-
-
-def with_shown_paths(result: Result, root: Path) -> Result:
-    def shown(located: _Located) -> _Located:
-        return replace(located, file=located.file and shown_path(Path(located.file), root))
-
-    return replace(
-        result, findings=list(map(shown, result.findings)), events=list(map(shown, result.events))
-    )

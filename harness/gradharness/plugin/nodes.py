@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ from gradharness.errors import Unavailable
 from gradharness.findings import finding
 from gradharness.items import Item, bare_result, failed_result, judge, run_item
 from gradharness.plugin import options
-from gradharness.plugin.messages import with_shown_paths
 from gradharness.plugin.watchdog import TimedOut, Watchdog
+from gradharness.report.paths import with_shown_paths
 from gradharness.results import CaseInfo, Result
 from gradharness.sites import Site, raising_site
 
+_FRAMES_SHOWN = 12
 WATCHDOG = pytest.StashKey[Watchdog]()
 
 
@@ -77,6 +79,10 @@ class CaseItem(pytest.Item):
             result = bare_result(self.backend, str(skip))
         except pytest.fail.Exception as error:
             result = self.stopped(str(error), raising_site(error))
+        except Exception:  # The runner has dealt with everything that the case raised.
+            trace = "".join(traceback.format_exc(limit=-_FRAMES_SHOWN))
+            fault = finding("error", "forward", f"a fault in gradharness itself:\n{trace}", None)
+            result = failed_result(self.backend, fault)
         finally:
             os.chdir(folder)
         self.result = self.named(replace(result, seconds=round(time.perf_counter() - started, 3)))

@@ -1,6 +1,5 @@
 """In the controlling process: gathering results, writing the report, and the run's verdict."""
 
-import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +14,11 @@ from gradharness.plugin.messages import Message
 from gradharness.plugin.watchdog import post_mortem
 from gradharness.report.baseline import compare
 from gradharness.report.journal import Journal
+from gradharness.report.paths import with_shown_paths, with_shrunk_case_saved
 from gradharness.report.publish import publish
-from gradharness.report.storage import PAGE, load_run, write_atomically
+from gradharness.report.storage import PAGE, load_run
 from gradharness.report.verdict import verdict_of
-from gradharness.results import CaseInfo, Environment, Result, Run
+from gradharness.results import NOT_AUDITED, CaseInfo, Environment, Result, Run
 
 _SKIP_REASONS_SHOWN = 8
 
@@ -51,7 +51,9 @@ class Reporting:
             self._should_it_die[report.nodeid] = message
             return
         self._should_it_die.pop(report.nodeid, None)
-        result = self._with_shrunk_case_saved(message.result)
+        result = with_shrunk_case_saved(
+            message.result, self._directory, self._config.invocation_params.dir
+        )
         messages.show(report, result, message.case)
         self._results.append(result)
         self._cases[message.case.name] = message.case
@@ -67,9 +69,7 @@ class Reporting:
             (provisional,) = message.result.findings
             found = finding("error", "forward", cause, site) if site else provisional
             result = replace(message.result, findings=[replace(found, message=cause)])
-            message = replace(
-                message, result=messages.with_shown_paths(result, self._config.rootpath)
-            )
+            message = replace(message, result=with_shown_paths(result, self._config.rootpath))
         report.when = "call"
         report.location = (message.case.file, message.case.line - 1, crashitem.partition("::")[2])
         messages.attach(report, message)
@@ -128,14 +128,6 @@ class Reporting:
             self._environment = describe_environment(options.settings(self._config).seed)
         return self._environment
 
-    def _with_shrunk_case_saved(self, result: Result) -> Result:
-        if result.fuzz is None or result.fuzz.shrunk_case is None:
-            return result
-        stem = re.sub(r"[^\w.=+-]", "_", result.case).lstrip(".")[:60]
-        path = self._directory / f"{stem}-{result.backend}-shrunk.yaml"
-        write_atomically(path, result.fuzz.shrunk_case)
-        return replace(result, fuzz=replace(result.fuzz, shrunk_file=self._shown(path)))
-
     def _shown(self, path: Path) -> str:
         return shown_path(path, self._config.invocation_params.dir)
 
@@ -158,10 +150,5 @@ def _notices(results: list[Result]) -> list[str]:
         notices.append(
             f"{len(skipped) - _SKIP_REASONS_SHOWN} more reasons to skip are in the report"
         )
-    on_gpu = [result for result in results if result.device == "cuda" and result.leaves]
-    if on_gpu and not any(result.audit for result in on_gpu):
-        notices.append(
-            "not audited: without CUPTI (the package cupti-python), a read-back inside a compiled "
-            "extension goes unseen"
-        )
-    return notices
+    remarks = {remark.message for result in results for remark in result.remarks}
+    return notices + sorted(message for message in remarks if message.startswith(NOT_AUDITED))
