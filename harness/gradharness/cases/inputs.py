@@ -59,7 +59,9 @@ def _bound(value: Any) -> float | str:
         return _size(value)
     if isinstance(value, bool) or not math.isfinite(number):
         raise Fault(f"expected a finite number, got {shown(value)}")
-    return value if isinstance(value, int) else number
+    if isinstance(value, int):
+        return value
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _tuple(value: Any) -> Any:

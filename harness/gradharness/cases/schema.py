@@ -181,6 +181,7 @@ class Fuzz(Model):
     values: Several[Annotated[Pattern, word("kind of values", Pattern)]] | None = None
     dtypes: Several[DType] | None = None
     containers: Several[Annotated[Container, word("container", Container)]] | None = None
+    programs: bool = False  # draw generated programs in place of the case's inputs
 
 
 def _fuzz(value: Any) -> Any:
@@ -265,6 +266,7 @@ class Case(Rules):
             self.written_dims
             or (self.modules and self.dims)
             or any(spec.shape is not None for spec in self.arrays.values())
+            or self.fuzz.programs
             or self.fuzz.dtypes
             or self.fuzz.containers
         )

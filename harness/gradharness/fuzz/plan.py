@@ -1,7 +1,10 @@
 """The draws of one fuzz item: the edges, and then what Hypothesis comes up with."""
 
+import functools
 import itertools
+import math
 from collections.abc import Iterator
+from random import Random
 
 from hypothesis import strategies as st
 
@@ -25,8 +28,8 @@ def plan(space: Space, seed: int, budget: int | None, *, compiles: bool) -> list
     if not forms:
         return []
     steps = [(forms[0], _uniform(space, k, k)) for k in range(1, tour + 1)]
-    fillings = _fillings(space, budget, seed)
     remaining = budget - tour
+    fillings = _fillings(space, (remaining - len(forms)) // 2, seed)
     for i, form in enumerate(forms):
         share = remaining // len(forms) + (i < remaining % len(forms))
         # Special values can hide a bug of the shape, so each form is first drawn without them.
@@ -50,12 +53,27 @@ def _edge_forms(space: Space) -> list[Form]:
 def _forms(space: Space, edges: list[Form], count: int, seed: int) -> list[Form]:
     if len(edges) >= count:
         return edges[:count]
-    sizes = st.tuples(*map(_size, space.dims.values()))
-    strategy = st.builds(Form, sizes, _index(len(space.dtypes)), _index(len(space.containers)))
-    drawn = (
-        form for form in engine.examples(strategy, 2 * count, seed) if space.admits(form.sizes)
-    )
-    return list(dict.fromkeys([*edges, *drawn]))[:count]
+    spans = (*space.dims.values(), range(len(space.dtypes)), range(len(space.containers)))
+    drawn = (Form(point[:-2], *point[-2:]) for point in _points(spans, 2 * count, seed))
+    admitted = (form for form in drawn if form not in edges and space.admits(form.sizes))
+    # A form that gives some dim a size for the first time goes before one that does not.
+    seen = {pair for form in edges for pair in enumerate(form.sizes)}
+    novel: list[Form] = []
+    others: list[Form] = []
+    for form in admitted:
+        (others if seen.issuperset(enumerate(form.sizes)) else novel).append(form)
+        seen.update(enumerate(form.sizes))
+    return [*edges, *novel, *others][:count]
+
+
+@functools.lru_cache(maxsize=256)  # Hypothesis costs as much for a point as a small draw does.
+def _points(spans: tuple[range, ...], count: int, seed: int) -> list[engine.Point]:
+    """Distinct points, at most `count`."""
+    if math.prod(map(len, spans)) <= count:
+        every = list(itertools.product(*spans))
+        return Random(seed).sample(every, len(every))
+    drawn = engine.examples(st.tuples(*map(_size, spans)), count, seed)
+    return list(dict.fromkeys(reversed(drawn)))  # The later ones are the more varied.
 
 
 def _size(span: range) -> st.SearchStrategy[int]:
@@ -73,13 +91,10 @@ def _fillings(space: Space, count: int, seed: int) -> Iterator[Filling]:
     alike = (
         _uniform(space, k + k // len(special), special[k % len(special)]) for k in itertools.count()
     )
-    strategy = st.builds(
-        Filling, st.tuples(*[_index(layouts)] * arrays), st.tuples(*[_index(patterns)] * arrays)
-    )
-    mixed = engine.examples(strategy, count // 2, seed)[::-1] if arrays > 1 else []
-    for filling in mixed:  # The later ones are the more varied.
+    spans = (range(layouts),) * arrays + (range(patterns),) * arrays
+    for point in _points(spans, count, seed) if arrays > 1 else ():
         yield next(alike)
-        yield filling
+        yield Filling(point[:arrays], point[arrays:])
     yield from alike
 
 
@@ -88,7 +103,3 @@ def _uniform(space: Space, layout: int, pattern: int) -> Filling:
     return Filling(
         (layout % len(space.layouts),) * arrays, (pattern % len(space.patterns),) * arrays
     )
-
-
-def _index(count: int) -> st.SearchStrategy[int]:
-    return st.integers(0, count - 1)

@@ -1,6 +1,7 @@
 """From a draw that fails to the smallest that does."""
 
 import functools
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +18,8 @@ from gradharness.fuzz.space import Draw, Filling, Form, Space
 from gradharness.fuzz.values import within
 from gradharness.names import CheckName
 
-_TRIES = 4  # for each candidate, since fewer elements are less likely to hold the value that fails
+# The fewer elements a candidate has, the likelier it is to lack the value that fails by chance.
+_FEWEST_TRIES, _FEWEST_ELEMENTS_TRIED = 3, 12
 _MOST_RUNS = 1000
 _READABLE = 256  # elements
 
@@ -34,9 +36,11 @@ class Shrinker:
     def shrunk(self, draw: Draw) -> Case:
         """First the sizes, layouts and kinds of values, and then the digits."""
         case = self._space.variant(self._smallest(draw))
-        for path in case.arrays:
-            plainer = (case.with_arrays({path: {"value": v}}) for v in _plainer(case, path))
-            case = next(filter(self._fails, plainer), case)
+        for path, spec in case.arrays.items():
+            layouts = self._space.layouts[:1] if spec.layout in self._space.layouts[1:] else []
+            for key, plainer in (("layout", layouts), ("value", _plainer(case, path))):
+                candidates = (case.with_arrays({path: {key: choice}}) for choice in plainer)
+                case = next(filter(self._fails, candidates), case)
         return case
 
     def _smallest(self, failing: Draw) -> Draw:
@@ -50,9 +54,10 @@ class Shrinker:
             form = Form(point[: len(sizes)], *point[len(sizes) : len(sizes) + len(kinds)])
             choices = point[len(sizes) + len(kinds) :]
             draw = Draw(form, Filling(choices[: len(layouts)], choices[len(layouts) :]), 0)
-            tries = (replace(draw, seed=failing.seed + i) for i in range(_TRIES))
             if self.exhausted or not space.admits(form.sizes):
                 return None
+            count = max(_FEWEST_TRIES, _FEWEST_ELEMENTS_TRIED // max(math.prod(form.sizes), 1))
+            tries = (replace(draw, seed=failing.seed + i) for i in range(count))
             return next((draw for draw in tries if self._fails(space.variant(draw))), None)
 
         floors = [span[0] for span in space.dims.values()] + [0] * (len(start) - len(sizes))

@@ -1,0 +1,64 @@
+"""Does fuzzing find the planted bugs at the default budget, and spare their correct versions?"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from gradharness.backends import get_backend
+from gradharness.cases.loading import load_file
+from gradharness.cases.posing import pose
+from gradharness.fuzz.search import fuzz_case
+from gradharness.runner import run
+
+PLANTED = Path(__file__).parents[1] / "tests" / "fuzz" / "planted.yaml"
+
+
+def hunt(case, backend, seeds):
+    example = run(pose(case, backend, seed=0)).outcome
+    results = [fuzz_case(case, backend, seed=seed, examples=None) for seed in range(seeds)]
+    found = [result for result in results if result.outcome == "failed"]
+    minimal = [r for r in found if r.reason.endswith(f"shrunk to {case.description}")]
+    latest = max((result.fuzz.draws for result in found), default=0)
+    print(
+        f"{case.name:22} example {example}, found {len(found)}/{seeds} by draw {latest:3}, "
+        f"minimal {len(minimal)}/{seeds}",
+        *{result.reason for result in found if result not in minimal},
+    )
+    return example == "passed" and len(minimal) == seeds
+
+
+def spare(case, backend, draws):
+    patient = case.model_copy(update={"timeout": 3600})
+    result = fuzz_case(patient, backend, seed=0, examples=draws)
+    print(
+        f"{case.name:22} {result.outcome} in {result.fuzz.draws} draws, "
+        f"{result.fuzz.undecided} undecided",
+        *[found.message for found in result.findings],
+    )
+    return result.outcome == "passed"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="torch")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--draws", type=int, default=1000)
+    options = parser.parse_args()
+    backend = get_backend(options.backend, options.device)
+    cases = [case for case in load_file(PLANTED) if backend.name in case.backends]
+    started = time.process_time()
+    held = [
+        hunt(case, backend, options.seeds)
+        if case.variables["version"] == "wrong"
+        else spare(case, backend, options.draws)
+        for case in cases
+    ]
+    seconds = time.process_time() - started
+    print(f"{sum(held)} of {len(held)} held on {backend.name} ({backend.device}), {seconds:.0f} s")
+    return not all(held)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,140 @@
+"""Draws a second, beside Hypothesis driving the stock checkers over the same network and shapes.
+
+Each figure comes from a process of its own, and leaves out the import of the framework.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+
+from gradharness.backends import get_backend
+from gradharness.cases.loading import load_bytes
+from gradharness.fuzz.plan import plan
+from gradharness.fuzz.search import fuzz_case
+from gradharness.fuzz.space import Space
+
+(CASE,) = load_bytes(
+    b"""
+title: A small network
+timeout: 3600
+dims: {batch: 4, features: 3, hidden: 8, out: 2}
+inputs:
+  x: {shape: [batch, features]}
+  w1: {shape: [features, hidden]}
+  b1: {shape: [hidden]}
+  w2: {shape: [hidden, out]}
+code: |
+  def f(x, w1, b1, w2):
+      return xp.tanh(x @ w1 + b1) @ w2
+""",
+    Path("network.yaml"),
+)
+
+
+def ours(name, device):
+    backend = get_backend(name, device)
+
+    def fuzz():
+        result = fuzz_case(CASE, backend, seed=0, examples=None)
+        assert result.outcome == "passed", result
+        return result.fuzz.draws
+
+    return fuzz
+
+
+def peer(name, device):
+    """The very sequence of shapes that our fuzz item draws, repeats included."""
+    check = {"jax": check_grads, "torch": gradcheck}[name](device)
+    space = Space(CASE, list(CASE.dims), has_layouts=name == "torch")
+    draws = plan(space, 0, None, compiles=name == "jax")
+    sizes = [dict(zip(CASE.dims, draw.form.sizes, strict=True)) for draw in draws]
+
+    @hypothesis.settings(max_examples=len(sizes), deadline=None, database=None, derandomize=True)
+    @hypothesis.given(st.integers(0, 2**32))
+    def test(seed):
+        dims, rng = sizes.pop(0), np.random.default_rng(seed)
+        check([rng.standard_normal(spec.drawn_shape(dims)) for spec in CASE.arrays.values()])
+
+    return lambda: test() or len(draws) - len(sizes)
+
+
+def check_grads(_):
+    import jax
+    import jax.test_util
+
+    jax.config.update("jax_enable_x64", True)
+
+    def f(x, w1, b1, w2):
+        return jax.numpy.tanh(x @ w1 + b1) @ w2
+
+    def check(arrays):
+        jax.test_util.check_grads(f, list(map(jax.numpy.asarray, arrays)), 1, ["rev"], eps=1e-6)
+
+    return check
+
+
+def gradcheck(device):
+    import torch
+
+    def f(x, w1, b1, w2):
+        return torch.tanh(x @ w1 + b1) @ w2
+
+    place = "cuda" if device == "cuda" else "cpu"
+    return lambda arrays: torch.autograd.gradcheck(
+        f, [torch.tensor(a, device=place, requires_grad=True) for a in arrays]
+    )
+
+
+def measure(who, name, device):
+    work = {"ours": ours, "peer": peer}[who](name, device)
+    wall, cpu = time.perf_counter(), time.process_time()
+    draws = work()
+    print(json.dumps([draws, time.perf_counter() - wall, time.process_time() - cpu]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", nargs="+", default=["torch", "jax"], choices=["torch", "jax"])
+    parser.add_argument("--device", default="sim")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        return measure(options.measure, options.backend[0], options.device)
+    runs = {
+        "torch": [("gradcheck", "peer"), ("gradharness", "ours")],
+        "jax": [
+            ("check_grads", "peer"),
+            ("gradharness, cold", "ours"),
+            ("gradharness, warm", "ours"),
+        ],
+    }
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"GRADHARNESS_CACHE": cache, "HYPOTHESIS_STORAGE_DIRECTORY": cache}
+        if options.device != "cuda":
+            env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+        for name in options.backend:
+            stock = None
+            for label, who in runs[name]:
+                command = [sys.executable, __file__, "--measure", who, "--backend", name]
+                output = subprocess.check_output([*command, "--device", options.device], env=env)
+                draws, wall, cpu = json.loads(output.splitlines()[-1])
+                stock = stock or (wall, cpu)
+                print(
+                    f"{name:6}{label:19}{draws:4} draws {draws / wall:7.1f} a second, "
+                    f"{stock[0] / wall:5.1f} x the peer ({stock[1] / cpu:.1f} x in CPU time)",
+                    flush=True,
+                )
+    return None
+
+
+if __name__ == "__main__":
+    main()
