@@ -3,6 +3,9 @@
 import argparse
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 from gradharness.backends import get_backend
@@ -39,24 +42,28 @@ def spare(case, backend, draws):
     return result.outcome == "passed"
 
 
+def holds(options, name):
+    backend = get_backend(options.backend, options.device)
+    (case,) = (case for case in load_file(PLANTED) if case.name == name)
+    if case.variables["version"] == "wrong":
+        return hunt(case, backend, options.seeds)
+    return spare(case, backend, options.draws)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="torch")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--processes", type=int)
     options = parser.parse_args()
-    backend = get_backend(options.backend, options.device)
-    cases = [case for case in load_file(PLANTED) if backend.name in case.backends]
-    started = time.process_time()
-    held = [
-        hunt(case, backend, options.seeds)
-        if case.variables["version"] == "wrong"
-        else spare(case, backend, options.draws)
-        for case in cases
-    ]
-    seconds = time.process_time() - started
-    print(f"{sum(held)} of {len(held)} held on {backend.name} ({backend.device}), {seconds:.0f} s")
+    names = [case.name for case in load_file(PLANTED) if options.backend in case.backends]
+    started = time.perf_counter()
+    with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
+        held = list(pool.map(partial(holds, options), names))
+    seconds = time.perf_counter() - started
+    print(f"{sum(held)} of {len(held)} held on {options.backend}, in {seconds:.0f} s")
     return not all(held)
 
 

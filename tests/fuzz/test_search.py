@@ -66,6 +66,14 @@ def test_kinks_and_poles_raise_no_alarm(name, shape, body):
     assert (result.outcome, result.findings) == ("passed", [])
 
 
+def test_code_may_refuse_a_layout():
+    result = fuzzed(
+        HEAD.replace("[n]", "[n, n]") + "code: {torch: 'f = lambda x: x.view(-1)'}", "torch", 16
+    )
+    assert result.outcome == "passed"
+    assert any("f raises for some layouts" in remark.message for remark in result.remarks)
+
+
 def test_an_item_that_decided_nothing_is_inconclusive():
     text = HEAD.replace("n: 3", "n: {default: 3, min: 0}") + "code: 'f = lambda x: x / 0 * 0'"
     result = fuzzed(text, examples=16)

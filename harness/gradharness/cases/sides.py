@@ -1,7 +1,7 @@
 """A case's code on one backend: the side that is tested, or the side that is the reference."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from gradharness.backends.protocol import Arrays, Backend
@@ -15,6 +15,12 @@ from gradharness.observe import blaming, evaluating
 from gradharness.problem import Function
 from gradharness.sites import Site, definition_site
 from gradharness.trees import Flat, flatten
+
+
+def surroundings(case: Case, backend: Backend, seed: int) -> AbstractContextManager[None]:
+    """To pose and run a case in. A framework setting that its code changes lasts until the end."""
+    wide = any(spec.dtype in {"float64", "complex128", "int64"} for spec in case.arrays.values())
+    return backend.evaluating(seed if case.seed is None else case.seed, wide=wide)
 
 
 def snippets_on(case: Case, backend: Backend, bug: str | None) -> list[Snippet]:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from gradharness.cases.schema import Case
+from gradharness.fuzz.judging import LAYOUT_REFUSED
 from gradharness.names import CheckName
-from gradharness.results import FuzzReport, Result, Status
+from gradharness.results import FuzzReport, Remark, Result, Status
 
 # A check that could not decide one draw has still passed if it decided another.
 _PRECEDENCE: tuple[Status, ...] = ("failed", "passed", "inconclusive", "skipped", "not_applicable")
@@ -19,13 +20,17 @@ class Tally:
         self._dtypes: set[str] = set()
         # The first result to show each status of each check.
         self._witnesses: dict[CheckName, dict[Status, Result]] = defaultdict(dict)
+        self._notes: list[Remark] = []
         self._first: Result | None = None
 
     def add(self, variant: Case, result: Result) -> None:
         self.draws += 1
         for dim, sizes in self._sizes.items():
             sizes.add(variant.sizes[dim])
-        self._layouts |= {spec.layout for spec in variant.arrays.values()}
+        if LAYOUT_REFUSED in result.remarks:
+            self._notes = [LAYOUT_REFUSED]
+        else:
+            self._layouts |= {spec.layout for spec in variant.arrays.values()}
         self._dtypes |= {spec.dtype for spec in variant.arrays.values()}
         self._undecided += result.outcome in {"inconclusive", "skipped"}
         self._first = self._first or result
@@ -47,6 +52,7 @@ class Tally:
             check: min(seen, key=_PRECEDENCE.index) for check, seen in self._witnesses.items()
         }
         said = [(check, self._witnesses[check][status]) for check, status in checks.items()]
+        remarks = [r for check, draw in said for r in draw.remarks if r.check == check]
         result = replace(
             self._first,
             kind="fuzz",
@@ -54,7 +60,7 @@ class Tally:
             reason=None,
             checks=checks,
             findings=[f for check, draw in said for f in draw.findings if f.check == check],
-            remarks=[r for check, draw in said for r in draw.remarks if r.check == check],
+            remarks=list(dict.fromkeys(remarks + self._notes)),
             fuzz=self.report(),
         )
         if result.outcome == "failed" or (checks and "inconclusive" not in checks.values()):
