@@ -1,7 +1,9 @@
 """The backend protocol, as the NumPy and CuPy backends share it."""
 
+import gc
 import inspect
 import threading
+import weakref
 from typing import get_args
 
 import numpy as np
@@ -193,3 +195,19 @@ def test_what_cannot_be_had_says_so(taped):
     for attempt in (taped.vmap, taped.compile, lambda _: taped.put(Leaf("x", VALUES, "bfloat16"))):
         with pytest.raises(Unsupported):
             attempt(abs)
+
+
+def test_memory_is_freed_without_the_cycle_collector(taped):
+    saved = []
+
+    def f(arrays):
+        y = taped.xp.exp(arrays[0])
+        saved.append(weakref.ref(y.state.value))
+        return [taped.xp.sum(y * y)]
+
+    gc.disable()
+    try:
+        taped.vjp(f, [put(taped)])
+        assert saved[0]() is None
+    finally:
+        gc.enable()

@@ -8,8 +8,9 @@ from gradharness.tape.operations import Operation
 
 _serials = itertools.count()
 
-# (a cotangent or None for each output, which parents want one, whether to trace this step too)
-Pull: TypeAlias = Callable[[list[Any], list[bool], bool], Sequence[Any]]
+# Takes a cotangent or None for each output, which parents want one, and the node itself if this
+# step is to be traced too. A pull that kept its own node would keep device memory in a cycle.
+Pull: TypeAlias = Callable[[list[Any], list[bool], "Node | None"], Sequence[Any]]
 
 
 class Node:
@@ -44,7 +45,7 @@ def propagate(seeds: Iterable[tuple[Edge, Any]], leaves: Sequence[Node], traced:
     for node in reversed(steps):
         if node in arrived:
             wanted = [parent.node in live for parent in node.parents]
-            returned = node.pull(arrived.pop(node), wanted, traced)
+            returned = node.pull(arrived.pop(node), wanted, node if traced else None)
             for parent, wants, cotangent in zip(node.parents, wanted, returned, strict=True):
                 if wants and cotangent is not None:
                     deliver(parent, cotangent)

@@ -81,11 +81,11 @@ def _record(name: str, rules: dict[int, Any], result: Any, args: Any, kwargs: An
         name, site, first = operation.name, current_site(), not operation.steps
         operation.steps += 1
 
-    def pull(cotangents: list[Any], wanted: list[bool], traced: bool) -> list[Any]:
+    def pull(cotangents: list[Any], wanted: list[bool], traced: Node | None) -> list[Any]:
         inputs, output = values, result
         if traced:
             inputs = [Tracer(v, edges[i]) if i in edges else v for i, v in enumerate(values)]
-            output = attach(node, result)
+            output = attach(traced, result)
         g = cotangents if several else cotangents[0]
         with Operation(f"the gradient of {name}", site, counted=first):
             try:
@@ -96,8 +96,7 @@ def _record(name: str, rules: dict[int, Any], result: Any, args: Any, kwargs: An
             except Exception as error:
                 _raise_at(site, error)
 
-    node = Node(list(edges.values()), pull, len(results))
-    return attach(node, result)
+    return attach(Node(list(edges.values()), pull, len(results)), result)
 
 
 def attach(node: Node, result: Any) -> Any:

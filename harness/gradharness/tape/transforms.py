@@ -91,7 +91,7 @@ def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arr
     if not edges:
         return list(constant(outputs))
 
-    def pull(cotangents: list[Any], _: list[bool], traced: bool) -> list[Any]:
+    def pull(cotangents: list[Any], _: list[bool], traced: Node | None) -> list[Any]:
         arguments = [
             Tracer(value, edges[i]) if traced and i in edges else value
             for i, value in enumerate(values)

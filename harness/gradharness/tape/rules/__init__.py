@@ -2,12 +2,11 @@
 
 import functools
 from importlib import import_module
-
-_TOPICS = "elementwise shapes indexing creation reductions products norms linalg fft methods"
+from pkgutil import iter_modules
 
 
 @functools.cache
 def load() -> None:
     """On the first trace only: a run that uses NumPy as its reference needs no rule."""
-    for topic in _TOPICS.split():
-        import_module(f"{__name__}.{topic}")
+    for topic in iter_modules(__path__):
+        import_module(f"{__name__}.{topic.name}")
