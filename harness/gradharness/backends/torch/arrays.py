@@ -31,15 +31,16 @@ def layout_of(tensor: Array) -> Layout:
 
 def put(leaf: Leaf, device: object) -> Array:
     buffer, strides = leaf.memory()
-    memory = torch.from_numpy(buffer).to(device, getattr(torch, leaf.dtype), copy=True)
+    memory = torch.from_numpy(buffer).to(device, getattr(torch, leaf.dtype))
     # Detached, so that autograd takes it for a tensor of its own and not for a view.
     return memory.as_strided(leaf.value.shape, strides).detach()
 
 
 def fetch(tensor: Array) -> HostArray:
+    shared = tensor.is_cpu
     tensor = tensor.detach().cpu().to_dense()
     if tensor.dtype == torch.bfloat16:
         tensor = tensor.float()
     if tensor._is_zerotensor():  # Some derivatives are zeros with no memory behind them.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return np.array(tensor.numpy(force=True), order="C")
+    return np.array(tensor.numpy(force=True), order="C", copy=shared or None)

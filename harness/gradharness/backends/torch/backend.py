@@ -18,12 +18,13 @@ from gradharness.backends.protocol import (
 )
 from gradharness.backends.torch import arrays, counting, functions, hooks, settings, sim, transforms
 from gradharness.backends.torch.compiling import compiled, compiled_on_host
+from gradharness.backends.torch.hooks import origins
 from gradharness.backends.torch.modules import TorchDialect
 from gradharness.backends.torch.sim import limits
 from gradharness.dtypes import HostArray
 from gradharness.guards.recorder import listeners
 from gradharness.leaves import Leaf
-from gradharness.names import Device, Layout, Place
+from gradharness.names import Device, Layout, Phase, Place
 from gradharness.results import ArrayInfo
 from gradharness.sites import Site
 from gradharness.trees import Array
@@ -43,7 +44,6 @@ _MIXED_DEVICES = re.compile(
 )
 _REFUSED_READ = re.compile(
     r"can't convert \S+ device type tensor to numpy"
-    r"|Can't call numpy\(\) on Tensor that requires grad"
     "|Unsupported device in DLTensor|Cannot pack tensors on lazy"
 )
 
@@ -122,6 +122,9 @@ class TorchBackend(TorchDialect, Backend):
 
     def hooks(self) -> AbstractContextManager[None]:
         return hooks.on_device(self.accelerator)
+
+    def responsible(self) -> tuple[Site | None, Phase | None]:
+        return origins.responsible()[0], origins.current_phase()
 
     def synchronize(self, arrays: Cotangents = ()) -> None:
         if self.device == "cuda":

@@ -105,16 +105,27 @@ def _use_full_precision(device: Any) -> None:
 
 @contextmanager
 def _seeded(seed: int, device: Any) -> Iterator[None]:
-    # Not `torch.manual_seed`, which imports the compiler. The simulated device draws on the CPU.
-    generators = [torch.default_generator]
     if device.type == "cuda":
         torch.cuda.init()
-    generators += torch.cuda.default_generators
-    states = [generator.get_state() for generator in generators]
+    rewind = saved_random_state()
     try:
-        for generator in generators:
+        for generator in _generators():  # Not `torch.manual_seed`, which imports the compiler.
             generator.manual_seed(seed % 2**64)
         yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
+        rewind()
+
+
+def saved_random_state() -> Callable[[], None]:
+    """A function that puts the generators back as they are now."""
+    states = [(generator, generator.get_state()) for generator in _generators()]
+
+    def rewind() -> None:
+        for generator, state in states:
             generator.set_state(state)
+
+    return rewind
+
+
+def _generators() -> list[Any]:
+    return [torch.default_generator, *torch.cuda.default_generators]  # `sim` draws on the CPU

@@ -1,7 +1,7 @@
 """Reverse mode, forward mode and batching.
 
 `torch.func` nests freely, but refuses a Function with no `setup_context` and a module that updates
-its buffers. So plain autograd is used wherever it can be, which is also what training runs.
+its buffers. So reverse mode is plain autograd wherever it can be, as it is in training.
 """
 
 import re
@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
 from gradharness.backends.torch.functions import is_inexact
+from gradharness.backends.torch.settings import saved_random_state
 from gradharness.errors import Unsupported
 from gradharness.trees import Array
 
@@ -21,6 +22,7 @@ from gradharness.trees import Array
 _NO_RULE = re.compile(
     "must implement the jvp function"
     "|Trying to use forward AD with"
+    "|Nested forward mode AD is not supported"
     "|must override the setup_context"
     "|does not have vmap support"
     "|Batching rule not implemented"
@@ -31,7 +33,6 @@ _NO_RULE = re.compile(
     "|derivative for .*_backward.* is not implemented"
     "|heckpoint.* is incompatible with .grad()"
 )
-_NESTED_FORWARD_MODE = "Nested forward mode AD is not supported"
 
 _being_differentiated: ContextVar[bool] = ContextVar("being_differentiated", default=False)
 
@@ -85,15 +86,23 @@ def _functional_vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]
 def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
     # A dual number's tangent takes its primal's layout, so the primal's elements must not overlap.
     primals = [x.contiguous() if 0 in x.stride() else x for x in primals]
-    outermost = forward_ad._current_level < 0
+    alone = forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+    rewind = saved_random_state()
     with _differentiating():
-        if outermost and not torch._C._are_functorch_transforms_active():
-            try:
-                return _dual_jvp(f, primals, tangents)
-            except RuntimeError as error:
-                if _NESTED_FORWARD_MODE not in str(error):
-                    raise
-        outputs, pushed = torch.func.jvp(lambda *x: list(f(x)), tuple(primals), tuple(tangents))
+        try:
+            return _functional_jvp(f, primals, tangents)
+        except RuntimeError:
+            if not alone:
+                raise
+        # Dual numbers do not nest, but take what `torch.func` refuses. A true error comes again.
+        rewind()
+        return _dual_jvp(f, primals, tangents)
+
+
+def _functional_jvp(
+    f: FlatFunction, primals: Arrays, tangents: Arrays
+) -> tuple[Arrays, Cotangents]:
+    outputs, pushed = torch.func.jvp(lambda *x: list(f(x)), tuple(primals), tuple(tangents))
     return outputs, [t if is_inexact(y) else None for y, t in zip(outputs, pushed, strict=True)]
 
 

@@ -9,7 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
+
 from gradharness.backends.torch.hooks import kernels, methods, origins, rules
+from gradharness.guards import driver
+from gradharness.guards.patching import patched
 
 
 class _Shared:
@@ -36,7 +40,9 @@ class _Shared:
                 self._installed.close()
 
 
-_RULES, _METHODS = _Shared(origins.tracked, rules.inspected), _Shared(methods.watched)
+_RULES = _Shared(origins.tracked, rules.inspected)
+# The simulated device is watched beside a GPU too: the user may have put tensors on either.
+_GUARDS = _Shared(methods.watched, kernels.simulated)
 
 
 def on_rules() -> AbstractContextManager[None]:
@@ -45,5 +51,18 @@ def on_rules() -> AbstractContextManager[None]:
 
 @contextmanager
 def on_device(device: Any) -> Iterator[None]:
-    with _RULES, _METHODS, kernels.watched(device):
+    with _RULES, _GUARDS, ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(kernels.overriding("CUDA"))
+            stack.enter_context(patched(torch.autograd.profiler, "_prepare_profiler", _after_audit))
         yield
+
+
+def _after_audit(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    """CUPTI serves one subscriber, and a profiler that finds it taken never works again."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        driver.give_way()
+        return prepare(*args, **kwargs)
+
+    return run

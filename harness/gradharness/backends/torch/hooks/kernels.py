@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,12 +17,8 @@ from gradharness.guards.recorder import quiet
 _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
-def watched(device: Any) -> AbstractContextManager[None]:
-    return _inside_simulation() if device == sim.DEVICE else overriding(device.type.upper())
-
-
 @contextmanager
-def _inside_simulation() -> Iterator[None]:
+def simulated() -> Iterator[None]:
     sim.Kernel.interposed = {name: functools.partial(_run, rule) for name, rule in RULES.items()}
     try:
         yield

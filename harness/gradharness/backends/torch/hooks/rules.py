@@ -1,10 +1,12 @@
 """Looking at what a native Function's `backward` returns, before the engine casts and sums it."""
 
 import inspect
+import linecache
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from gradharness.findings import finding
 from gradharness.guards.patching import patched
 from gradharness.guards.recorder import listeners, report_rule
 from gradharness.results import ArrayInfo
-from gradharness.sites import definition_site
+from gradharness.sites import Site, definition_site
 from gradharness.spaces import inspect_cotangent
 
 
@@ -38,44 +40,66 @@ def _inspecting(apply: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _inspect(node: Any, returned: tuple[Any, ...]) -> None:
-    function = node._forward_cls
-    method = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
-    site = definition_site(getattr(function, method))
-    if site is None:  # torch's own, or our `custom_vjp`, which has looked already
-        return
-    rule, needed = f"{function.__name__}.{method}", node.needs_input_grad
-    names = _argument_names(function, len(needed))
-    if len(returned) < len(names) or any(extra is not None for extra in returned[len(names) :]):
-        message = (
-            f"{rule} returns {len(returned)} gradients, not one for each of {', '.join(names)}"
-        )
-        report_rule(finding("structure", "backward", message, site))
-        return
-    spaces = (edge._input_metadata[slot] for edge, slot in node.next_functions if edge is not None)
-    differentiated = [
-        (n, g) for n, g, wanted in zip(names, returned, needed, strict=False) if wanted
-    ]
-    for (name, cotangent), space in zip(differentiated, spaces, strict=True):
-        if cotangent is None or space.is_nested_tensor:
-            continue
-        expected = describe(space)
-        if isinstance(cotangent, torch.Tensor):
-            found = describe(cotangent)
-            if origin_of(node).autocast:  # Mixed precision counts on the engine's cast.
-                found = replace(found, dtype=expected.dtype)
-            inspect_cotangent(rule, name, expected, found, site)
-            continue
-        if isinstance(cotangent, np.ndarray):
-            found = ArrayInfo(cotangent.shape, str(cotangent.dtype), "cpu")
-            inspect_cotangent(rule, name, expected, found, site)
-        message = f"{rule} returns a {type(cotangent).__name__} for {name}, which is a tensor"
-        report_rule(finding("structure", "backward", message, site, leaf=name))
+class _Rule(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    arguments: list[str]
 
 
-def _argument_names(function: Any, count: int) -> list[str]:
+def _rule_of(function: Any) -> _Rule:
+    if function.__name__.startswith("GeneratedBackwardFor_"):  # by `torch.library`
+        op = inspect.getclosurevars(function.forward).nonlocals.get("op")
+        info = inspect.getclosurevars(function.backward).nonlocals.get("info")
+        if op and info and info._backward_fn:
+            names = [argument.name for argument in op._schema.arguments]
+            return _Rule(f"the backward of {op.name()}", info._backward_fn, names)
     parameters = inspect.signature(function.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if function.setup_context is torch.autograd.Function.setup_context:
-        names = names[1:]  # ctx
-    return names[:count] + [f"argument {i}" for i in range(len(names), count)]
+    takes_ctx = function.setup_context is torch.autograd.Function.setup_context
+    method = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
+    return _Rule(f"{function.__name__}.{method}", getattr(function, method), names[takes_ctx:])
+
+
+def _inspect(node: Any, returned: tuple[Any, ...]) -> None:
+    rule, needed = _rule_of(node._forward_cls), node.needs_input_grad
+    site = _past_decorators(definition_site(rule.function))
+    if site is None:  # torch's own, or our `custom_vjp`, which has looked already
+        return
+    known = rule.arguments[: len(needed)]
+    names = known + [f"argument {i}" for i in range(len(known), len(needed))]
+    if len(returned) < len(names) or any(extra is not None for extra in returned[len(names) :]):
+        message = f"{rule.name} must return a gradient, or None, for each of {', '.join(names)}"
+        report_rule(
+            finding("structure", "backward", f"{message}, and returns {len(returned)}", site)
+        )
+        return
+    spaces = (edge._input_metadata[slot] for edge, slot in node.next_functions if edge is not None)
+    differentiated = compress(zip(names, returned, strict=False), needed)
+    for (name, cotangent), space in zip(differentiated, spaces, strict=False):
+        if cotangent is not None and not space.is_nested_tensor:
+            _inspect_one(
+                rule.name, name, describe(space), cotangent, site, origin_of(node).autocast
+            )
+
+
+def _inspect_one(
+    rule: str, name: str, expected: ArrayInfo, cotangent: Any, site: Site, autocast: bool
+) -> None:
+    if isinstance(cotangent, torch.Tensor):
+        found = describe(cotangent)
+        if autocast:  # Mixed precision counts on the engine's cast.
+            found = replace(found, dtype=expected.dtype)
+        inspect_cotangent(rule, name, expected, found, site)
+        return
+    if isinstance(cotangent, np.ndarray):
+        found = ArrayInfo(cotangent.shape, str(cotangent.dtype), "cpu")
+        inspect_cotangent(rule, name, expected, found, site)
+    message = f"{rule} returns a {type(cotangent).__name__} for {name}, which is a tensor"
+    report_rule(finding("structure", "backward", message, site, leaf=name))
+
+
+def _past_decorators(site: Site | None) -> Site | None:
+    """A finding quotes its line, and `@staticmethod` would say nothing."""
+    while site and linecache.getline(*site).lstrip().startswith("@"):
+        site = Site(site.file, site.line + 1)
+    return site

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from gradharness.backends.torch.sim import limits
-from gradharness.backends.torch.sim.memory import CPU_KEY, on_device, on_host, point
+from gradharness.backends.torch.sim.memory import CPU_KEY, DEVICE, on_device, on_host, point
 from gradharness.backends.torch.sim.strictness import Strictness
 from gradharness.backends.torch.untraced import untraced
 from gradharness.trees import Array
@@ -27,7 +27,9 @@ class Kernel:
         self._op, self._name = op, op.name().removeprefix("aten::")
         self._on_cpu = op._handle.redispatch_boxed
         self._writes = schema.is_mutable
-        self._positions = [i for i, a in enumerate(schema.arguments) if "Tensor" in str(a.type)]
+        tensors = [(i, a) for i, a in enumerate(schema.arguments) if "Tensor" in str(a.type)]
+        self._positions = [i for i, argument in tensors if not argument.kwarg_only]
+        self._keywords = [argument.name for _, argument in tensors if argument.kwarg_only]
         self._strictness = Strictness(op)
 
     @untraced
@@ -44,11 +46,13 @@ class Kernel:
         for position in self._positions:
             if position < len(args):
                 lowered[position] = operands.lower(args[position])
-        for name, value in kwargs.items():
-            if name != "device":
-                options[name] = value if value is None else operands.lower(value, number=False)
-            elif value is not None:
-                options[name] = _HOST
+        for name in self._keywords:
+            if name in kwargs:
+                options[name] = operands.lower(kwargs[name])
+        target = kwargs.get("device")
+        leaves_device = target is not None and target.type != DEVICE.type
+        if target is not None and not leaves_device:
+            options["device"] = _HOST
         if operands.any_on_host or self._strictness.always:
             self._strictness.enforce(args, kwargs, operands.any_on_host)
         try:
@@ -59,6 +63,8 @@ class Kernel:
         except RuntimeError as error:
             limits.refuse_if_limit(error)
             raise
+        if leaves_device:
+            return result
         return operands.lift_written(result) if self._writes else operands.lift(result)
 
 

@@ -24,6 +24,17 @@ _WHOLE = (
     *("convolution", "convolution_backward", "native_layer_norm", "native_group_norm"),
     *("one_hot", "_linalg_check_errors"),
 )
+# Common enough to be worth one trip through Python, where their generic kernels make two.
+_SHORTCUTS = (
+    "clone",
+    "zeros",
+    "ones",
+    "full",
+    "scalar_tensor",
+    "zeros_like",
+    "ones_like",
+    "full_like",
+)
 _OTHER_LAYOUTS = (
     *("_sparse_coo_tensor_with_dims_and_tensors", "sparse_compressed_tensor.comp_plain_value_size"),
     *("sparse_compressed_tensor.comp_plain_value", "_nested_tensor_from_tensor_list"),
@@ -42,7 +53,7 @@ def register() -> list[Any]:
             name: functools.partial(_op(name)._handle.redispatch_boxed, CPU_KEY)
             for name in _PORTABLE
         },
-        **{name: Kernel(_op(name)) for name in _WHOLE + _BEHIND_MODES},
+        **{name: Kernel(_op(name)) for name in _WHOLE + _SHORTCUTS + _BEHIND_MODES},
         "copy_": _Copy(aten.copy_.default),
         "_to_copy": _to_copy,
         "_efficientzerotensor": Kernel(aten.zeros.default),

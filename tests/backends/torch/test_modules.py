@@ -1,0 +1,79 @@
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from gradharness.backends.torch import DIALECT
+from gradharness.trees import flatten
+
+
+def zeroed(module):
+    flat = flatten(module, DIALECT)
+    return flat.rebuild([torch.zeros_like(tensor) for tensor in flat.arrays])
+
+
+def test_buffers_and_frozen_parameters_are_state():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False))
+    model[0].bias.requires_grad_(False)
+    flat = flatten(model, DIALECT, "model")
+    assert set(flat.paths) - flat.state == {"model.0.weight"}
+    assert {"model.0.bias", "model.1.running_mean"} < flat.state
+
+
+def test_a_tied_weight_is_one_leaf_and_stays_tied():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    model[1].weight = model[0].weight
+    twin = zeroed(model)
+    assert flatten(model, DIALECT).paths == ["0.weight"]
+    assert twin[0].weight is twin[1].weight is not model[0].weight
+
+
+def test_running_the_twin_leaves_the_module_alone():
+    model = nn.BatchNorm1d(2)
+    model.log = []
+    twin = zeroed(model)
+    twin(torch.ones(3, 2))
+    twin.log.append("ran")
+    twin.eval().register_forward_hook(print)
+    assert twin.num_batches_tracked == 1
+    assert (model.num_batches_tracked, model.log, model.training) == (0, [], True)
+    assert not model._forward_hooks
+
+
+class Indirect(nn.Module):
+    def __init__(self, route):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.run = route(self)
+
+    def forward(self, x):
+        return self.run(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Indirect(lambda self: self.layer.forward),
+        lambda: Indirect(lambda self: lambda x: self.layer(x)),
+        lambda: Indirect(lambda self: functools.partial(torch.matmul, other=self.layer.weight)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+        lambda: nn.RNN(2, 2),
+        lambda: torch.jit.script(nn.Sequential(nn.Linear(2, 2))),
+        lambda: torch.compile(nn.Linear(2, 2), backend="eager"),
+    ],
+    ids=["method", "closure", "partial", "parametrized", "rnn", "script", "compiled"],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_every_route_to_a_parameter_leads_to_the_new_tensor(make):
+    model = make()
+    flat = flatten(model, DIALECT)
+    new = [tensor.detach().clone().requires_grad_() for tensor in flat.arrays]
+    flat.rebuild(new)(torch.ones(1, 2))[0].sum().backward()
+    assert new[0].grad is not None
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_lazy_module_says_what_to_do():
+    with pytest.raises(ValueError, match="call the module once"):
+        flatten(nn.LazyLinear(2), DIALECT)

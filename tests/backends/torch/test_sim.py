@@ -1,0 +1,181 @@
+"""Real work on the device. What is marked `gpu` must hold on a real one just the same."""
+
+import copy
+import io
+import pickle
+
+import array_api_extra as xpx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from gradharness import accelerator
+from gradharness.backends import get_backend
+from gradharness.errors import Unsupported
+from tests.backends.torch.networks import NETWORKS, Transformer, training
+
+gpu = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_training_follows_the_cpu(network):
+    def losses(device):
+        _, step = training(network, device)
+        return [step().item() for _ in range(3)]
+
+    assert losses(accelerator("torch", "sim")) == pytest.approx(losses("cpu"), rel=1e-3)
+
+
+@gpu
+def test_moving_a_module_keeps_its_parameters_and_their_ties(dev):
+    model = Transformer(nn.Identity())
+    weight = model.embed.weight
+    assert model.to(dev).head.weight is model.embed.weight is weight
+    assert weight.device == dev
+
+
+@gpu
+def test_a_view_shares_memory_even_after_a_resize(dev):
+    base = torch.zeros(4, device=dev)
+    view = base.view(2, 2).T[0]
+    view.add_(1)
+    assert base.tolist() == [1, 0, 1, 0]
+    base.resize_(1000).fill_(2)
+    assert view.tolist() == [2, 2]
+
+
+@gpu
+def test_a_copy_across_shares_nothing_and_keeps_strides(dev):
+    host = torch.zeros(2, 3).T
+    moved = host.to(dev)
+    moved.cpu().add_(1)
+    host.add_(1)
+    assert (moved.sum().item(), moved.stride(), moved.cpu().stride()) == (0, (1, 3), (1, 3))
+    assert torch.zeros_like(moved, device="cpu").is_cpu
+
+
+@gpu
+@pytest.mark.parametrize("location", [None, "cpu"])
+def test_a_state_dict_is_saved_and_loaded(dev, location):
+    model, file = Transformer(nn.Identity()).to(dev), io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    loaded = torch.load(file, map_location=location)
+    assert {tensor.device for tensor in loaded.values()} == {torch.device(location or dev)}
+    assert loaded["head.weight"].data_ptr() == loaded["embed.weight"].data_ptr()
+    other = Transformer(nn.Identity()).to(dev)
+    other.load_state_dict(loaded)
+    torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+
+@gpu
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_tensors_and_generators_are_copied(dev, duplicate):
+    generator = torch.Generator(dev).manual_seed(3)
+    twin = duplicate(generator)
+    drawn = torch.randn(3, device=dev, generator=generator)
+    torch.testing.assert_close(duplicate(drawn), torch.randn(3, device=dev, generator=twin))
+    assert twin.device.type == dev.type
+
+
+def test_a_host_generator_is_still_torchs_own(dev):
+    assert type(torch.Generator()) is torch._C.Generator
+    assert isinstance(torch.default_generator, torch.Generator)
+    assert b"gradharness" not in pickle.dumps(torch.Generator())
+
+
+@gpu
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_replays_its_dropout(dev, reentrant):
+    x = torch.ones(64, device=dev, requires_grad=True)
+    y = checkpoint(F.dropout, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist()
+    assert set(y.tolist()) == {0, 2}
+
+
+@gpu
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_each_kind_of_adam_steps(dev, options):
+    weight = nn.Parameter(torch.ones(2, device=dev))
+    weight.sum().backward()
+    torch.optim.Adam([weight], lr=0.25, **options).step()
+    assert weight.tolist() == pytest.approx([0.75, 0.75])
+
+
+@gpu
+def test_torch_func_and_double_backward(dev):
+    x = torch.tensor([1.0, 2.0], device=dev)
+    assert torch.func.hessian(lambda a: (a**3).sum())(x).tolist() == [[6, 0], [0, 12]]
+    image = torch.randn(1, 1, 2, 2, dtype=torch.float64, device=dev, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda a: F.conv2d(a, a).sin(), image)
+
+
+@gpu
+def test_inference_mode(dev):
+    model, tokens = Transformer(nn.Identity()).eval(), Transformer.batch()
+    expected = model(tokens)
+    model.to(dev)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(tokens.to(dev)).cpu(), expected, atol=1e-3, rtol=1e-3)
+
+
+@gpu
+def test_the_array_api(backend, dev):
+    x = backend.xp.arange(3.0, device=dev)
+    assert xpx.pad(xpx.at(x)[1:].add(1, copy=True), 1).tolist() == [0, 0, 2, 3, 0]
+
+
+@gpu
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x + torch.ones(1)",
+        "torch.tensor(1.0).add_(x.sum())",
+        "x.clamp(min=torch.tensor(0.0))",
+        "x.sum().gather(0, torch.tensor(0))",
+        "torch.ones(3)[x.long()]",
+        "torch.add(x, x, out=torch.ones(3))",
+        "torch.conv1d(x[None], torch.ones(1, 1, 2))",
+        "x.normal_(generator=torch.Generator())",
+        "torch.nn.LSTM(3, 3)(x[None])",
+    ],
+)
+def test_mixed_devices_are_refused(source, backend, dev):
+    with pytest.raises(RuntimeError) as refusal:
+        eval(source, {"torch": torch, "x": torch.ones(3, device=dev)})
+    assert backend.classify(refusal.value) == "device"
+
+
+@gpu
+def test_an_integer_matrix_product_is_refused(backend, dev):
+    ones = torch.ones(2, 2, dtype=torch.int64, device=dev)
+    with pytest.raises(NotImplementedError) as refusal:
+        _ = ones @ ones
+    assert not isinstance(refusal.value, Unsupported)
+    assert backend.classify(refusal.value) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("x.to_sparse()", "dense"),
+        ("torch.ones(2).to_sparse().to(x.device)", "dense"),
+        ("torch.ones(2, 2).to_sparse_csr().to(x.device)", "dense"),
+        ("torch.nested.nested_tensor([x, x])", "dense"),
+        ("torch.autocast(x.device.type)", "autocast"),
+        ("torch.fft.fft(x.half())", "half precision"),
+        ("torch._fused_dropout(x, 0.5)", "no CPU kernel"),
+        ("x.type(x.type())", "legacy"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_limit_of_the_simulation_is_named(source, reason):
+    sim = get_backend("torch", "sim")
+    with pytest.raises(Unsupported, match=f"simulated device.*{reason}"):
+        sim.vjp(
+            lambda xs: eval(source, {"torch": torch, "x": xs[0]}),
+            [torch.ones(2).to(sim.accelerator)],
+        )
