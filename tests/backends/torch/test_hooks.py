@@ -34,6 +34,7 @@ def checks(seen):
         ("x[..., np.int64(0)]", ["scalar_index"]),
         ("x.select(0, 1)", ["scalar_index"]),
         ("x.__setitem__(0, 5.0)", ["scalar_index"]),
+        ("torch.unbind(x), x.unbind(), x[None].unbind()", ["scalar_index"] * 2),
         ("list(x)", ["scalar_index"] * 3),
         ("next(iter(x))", ["scalar_index"]),
         ("repr(x)", ["host_read"]),
@@ -229,3 +230,21 @@ def test_the_backward_of_a_custom_operator_is_inspected(x, device):
         double(x.requires_grad_()).sum().backward()
     (found,) = failure.value.result.findings
     assert (found.check, found.leaf, found.text) == ("dtype", "a", "def backward(ctx, g):")
+
+
+def test_the_derivatives_of_max_read_nothing(x, watch):
+    x.requires_grad_()
+    with watch as seen:
+        (g,) = torch.autograd.grad(x.max().sin(), x, create_graph=True)
+        g.sum().backward()
+    assert seen.events == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_compiles_under_a_guard(x, watch):
+    def rows(a):
+        return torch.unbind(a)[0] + torch.select(a, 0, 0)
+
+    with watch:
+        doubled = torch.jit.script(rows)(x[None])
+    assert doubled.tolist() == [2, -4, 6]

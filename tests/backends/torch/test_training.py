@@ -32,7 +32,7 @@ def test_a_clean_step_has_no_event_and_learns(network, dev, device):
     _, step = training(network, dev)
     with guard("torch", device=device) as seen:
         losses = [step() for _ in range(16)]
-    assert seen.events == []
+    assert [event for event in seen.events if not event.note] == []
     assert losses[-1].item() < 0.7 * losses[0].item()
 
 

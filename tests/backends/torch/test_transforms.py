@@ -158,3 +158,25 @@ def test_forward_mode_draws_once_even_when_it_starts_again(backend, x):
         expected = f([x])[0]
     with backend.evaluating(0, wide=False):
         assert backend.jvp(f, [x], [x])[0][0].tolist() == expected.tolist()
+
+
+def scripted_rows(a):
+    total = a[0]
+    for i in range(len(a)):
+        total = total + a[i]
+    return total
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_loop_is_counted_and_torchs_own_loops_are_not(backend, dev):
+    def growth(f):
+        def count(n):
+            ones = torch.ones(n, 2, device=dev)
+            return backend.count_operations(lambda xs: [f(xs[0])], [ones]).total()
+
+        return count(16) - count(8)
+
+    lstm = torch.nn.LSTM(2, 2).to(dev)
+    assert growth(lambda a: lstm(a)[0].cumprod(0) * sum(a.size(1) for _ in range(len(a)))) == 0
+    with torch.jit.optimized_execution(False):
+        assert growth(torch.jit.script(scripted_rows)) == 16

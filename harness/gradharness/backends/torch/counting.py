@@ -1,34 +1,66 @@
-"""Counting operations. A dispatch mode alters some derivatives, so this run serves nothing else."""
+"""Counting the operations that the user's code asks for, which are the same on every device.
+
+What an operator does inside, and a built-in derivative, is torch's own affair and is left out.
+"""
 
 from collections import Counter
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradharness.backends.protocol import Arrays, FlatFunction
 from gradharness.backends.torch.transforms import vjp
 from gradharness.sites import Site, user_site
 
+_RETURN_NO_TENSOR = {"__setitem__", "item", "tolist", "__float__", "__int__", "__bool__"}
 
-class _Counting(TorchDispatchMode):  # type: ignore[misc]
+
+class _FromPython(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, counts: Counter[Site | None]) -> None:
+        super().__init__()
+        self._counts = counts
+        self.busy = False
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.busy = True
+        try:
+            result = call(*args, **(kwargs or {}))
+        finally:
+            self.busy = False
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        # Asking for a shape or a dtype is no work.
+        if isinstance(first, torch.Tensor) or getattr(call, "__name__", "") in _RETURN_NO_TENSOR:
+            self._counts[user_site()] += 1
+        return result
+
+
+class _FromCompiledCode(TorchDispatchMode):  # type: ignore[misc]
+    """Operators that no Python call is behind: those of TorchScript, or of an extension."""
+
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, counts: Counter[Site | None], python: _FromPython) -> None:
         super().__init__()
-        self.counts: Counter[Site | None] = Counter()
+        self._counts, self._python = counts, python
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping the compiler would import it.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.counts[user_site()] += 1
-        return op(*args, **(kwargs or {}))
+        if not self._python.busy:
+            self._counts[user_site()] += 1
+        with torch._C.DisableTorchFunction():
+            return op(*args, **(kwargs or {}))
 
 
 def count_operations(f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
-    with _Counting() as mode:
-        outputs, pullback = vjp(f, primals)
+    counts: Counter[Site | None] = Counter()
+    with _FromPython(counts) as python:
+        # Only forward: under a dispatch mode some derivatives, such as cumprod's, become loops.
+        with _FromCompiledCode(counts, python):
+            outputs, pullback = vjp(f, primals)
         pullback([torch.ones_like(y) if y.requires_grad else None for y in outputs])
-    return mode.counts
+    return counts

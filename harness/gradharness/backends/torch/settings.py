@@ -19,7 +19,7 @@ def _flag(name: str) -> _Setting:
     return _Setting(getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"))
 
 
-def _legacy(name: str) -> _Setting:
+def _legacy(name: str, default: object) -> _Setting:
     """torch refuses to read an older precision switch once a newer one contradicts it."""
     flag = _flag(name)
 
@@ -27,9 +27,9 @@ def _legacy(name: str) -> _Setting:
         try:
             return flag.get()
         except RuntimeError:
-            return {"float32_matmul_precision": "highest", "cudnn_allow_tf32": True}[name]
+            return None
 
-    return _Setting(get, flag.set)
+    return _Setting(get, lambda value: flag.set(default if value is None else value))
 
 
 def _precision(library: str, operation: str) -> _Setting:
@@ -44,7 +44,8 @@ def _default_device() -> Any:
     return context and context.device
 
 
-_MATMUL, _CUDNN = _legacy("float32_matmul_precision"), _legacy("cudnn_allow_tf32")
+_MATMUL = _legacy("float32_matmul_precision", "highest")
+_CUDNN = _legacy("cudnn_allow_tf32", True)
 # From the general to the particular, since each overwrites or is inherited by those after it.
 _OPERATIONS = ("all", "matmul", "conv", "rnn")
 _ON_HOST = [_precision("generic", "all"), *(_precision("mkldnn", name) for name in _OPERATIONS)]

@@ -37,10 +37,10 @@ def _is_device_mask(index: Array) -> bool:
 
 
 def _index(tensor: Array, indices: list[Array | None], **_: Any) -> Iterator[Crossing]:
-    given = [index for index in indices if index is not None and index.numel()]
+    given = [index for index in indices if index is not None]
     if any(map(_is_device_mask, given)):
         yield Crossing("host_read", "indexing with a mask")
-    if any(index.is_cpu and index.ndim for index in given):
+    if any(index.is_cpu and index.ndim and index.numel() for index in given):
         yield Crossing("transfer", "indexing with a host tensor")
 
 
@@ -100,8 +100,8 @@ RULES: dict[str, Rule] = {
     # Shapes that depend on the data
     **dict.fromkeys(("index.Tensor", "index.Tensor_out"), _index),
     "_index_put_impl_": _index_put,
-    **dict.fromkeys(("nonzero", "nonzero.out"), _reads("nonzero()", _not_empty)),
-    **dict.fromkeys(("masked_select", "masked_select.out"), _reads("masked_select()", _not_empty)),
+    **dict.fromkeys(("nonzero", "nonzero.out"), _reads("nonzero()")),
+    **dict.fromkeys(("masked_select", "masked_select.out"), _reads("masked_select()")),
     **dict.fromkeys(("_unique", "_unique2", "unique_dim"), _reads("unique()", _not_empty)),
     "unique_consecutive": _reads("unique_consecutive()", _not_empty),
     "bincount": _reads("bincount()", _not_empty),

@@ -8,7 +8,7 @@ from traceback import walk_stack
 import torch
 
 from gradharness.backends.torch.hooks.crossings import SILENT_ON_CUDA
-from gradharness.backends.torch.hooks.origins import current_phase, responsible
+from gradharness.backends.torch.hooks.origins import current_phase, origin_of, responsible
 from gradharness.guards.recorder import listeners, record
 from gradharness.names import GuardName
 
@@ -44,7 +44,7 @@ def report_crossing(check: GuardName, operation: str, *, note: bool) -> None:
         check, operation, conversion.reported = "host_read", conversion.name, True
     site, formula = responsible()
     if formula is not None:
-        if formula.name() in SILENT_ON_CUDA:
+        if {formula.name(), origin_of(formula).formula} & SILENT_ON_CUDA:
             return
         note = note or formula.name().startswith("Linalg")
         # One run of a built-in formula is one operation, however often it looks.

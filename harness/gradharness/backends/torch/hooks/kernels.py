@@ -14,6 +14,7 @@ from gradharness.backends.torch.hooks.events import report_crossing
 from gradharness.backends.torch.untraced import untraced
 from gradharness.guards.recorder import quiet
 
+_COMPOSITE = "CompositeImplicitAutograd"
 _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -31,25 +32,27 @@ def overriding(key: str) -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
-            for name in RULES:
-                if _is_composite(name):  # It is made of operators that are watched themselves.
-                    continue
+            for name, tensors in _overridable():
                 original = torch.library.get_kernel(f"aten::{name}", key)
-                library.impl(name, _override(name, original), key, with_keyset=True)
+                library.impl(name, _override(RULES[name], original, tensors), key, with_keyset=True)
         yield
     finally:
         library._destroy()
 
 
-def _is_composite(name: str) -> bool:
-    key = "CompositeImplicitAutograd"
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key))
+@functools.cache
+def _overridable() -> list[tuple[str, set[int]]]:
+    """Each with the positions of its tensors. A composite is made of operators that are watched."""
+    found = []
+    for name in RULES:
+        qualified, _, overload = f"aten::{name}".partition(".")
+        arguments = torch._C._get_schema(qualified, overload).arguments
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _COMPOSITE):
+            found.append((name, {i for i, a in enumerate(arguments) if str(a.type) == "Tensor"}))
+    return found
 
 
-def _override(name: str, original: Any) -> Callable[..., Any]:
-    schema = torch._C._get_schema(*f"aten::{name}".partition(".")[::2])
-    tensors = {i for i, argument in enumerate(schema.arguments) if str(argument.type) == "Tensor"}
-
+def _override(rule: Rule, original: Any, tensors: set[int]) -> Callable[..., Any]:
     @untraced
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A number that torch had wrapped in a tensor reaches Python bare.
@@ -60,9 +63,7 @@ def _override(name: str, original: Any) -> Callable[..., Any]:
             for position, value in enumerate(args)
         ]
         with torch._C.DisableTorchFunction():
-            return _run(
-                RULES[name], functools.partial(original.call_boxed, keys), *wrapped, **kwargs
-            )
+            return _run(rule, functools.partial(original.call_boxed, keys), *wrapped, **kwargs)
 
     return kernel
 

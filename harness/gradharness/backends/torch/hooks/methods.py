@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import array_api_compat.torch
 import torch
 
 from gradharness.backends.torch import sim
@@ -28,6 +29,10 @@ _CONVERSIONS = {
     "__format__": "formatting",
     "__repr__": "printing",
 }
+_SELECTORS = [
+    *((owner, name) for owner in (torch, torch.Tensor) for name in ("select", "unbind")),
+    (array_api_compat.torch, "unstack"),
+]
 
 
 @contextmanager
@@ -36,13 +41,14 @@ def watched() -> Iterator[None]:
         "__getitem__": _reading,
         "__setitem__": _writing,
         "__iter__": _iterating,
-        "select": _selecting,
         **{name: functools.partial(_converting, label) for name, label in _CONVERSIONS.items()},
     }
     with ExitStack() as stack:
         stack.callback(_disown_sequence_protocol, torch.Tensor)
         for name, hook in hooks.items():
             stack.enter_context(patched(torch.Tensor, name, hook))
+        for owner, name in _SELECTORS:
+            stack.enter_context(patched(owner, name, _selecting))
         pickling = functools.partial(_converting, "pickling")
         stack.enter_context(patched(torch.storage.TypedStorage, "__reduce__", pickling))
         _disown_sequence_protocol(torch.Tensor)
@@ -89,15 +95,23 @@ def _writing(method: Method) -> Method:
     return setitem
 
 
-def _selecting(method: Method) -> Method:
-    @functools.wraps(method)
+@functools.cache
+def _selecting(function: Method) -> Method:
+    @functools.wraps(function)
     @untraced
-    def select(tensor: Array, *args: Any, **kwargs: Any) -> Array:
-        result = method(tensor, *args, **kwargs)
-        if result.ndim == 0 and _on_device(tensor):
-            report_element("select()")
+    def select(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return result
+        taken = result[0] if isinstance(result, tuple) and result else result
+        if getattr(taken, "ndim", None) == 0 and _on_device(taken):
+            report_element(f"{function.__name__}()")
         return result
 
+    if operator := torch.jit._builtins._find_builtin(
+        function
+    ):  # so that TorchScript still knows it
+        torch.jit._builtins._register_builtin(select, operator)
     return select
 
 
@@ -146,5 +160,6 @@ def _disown_sequence_protocol(cls: type) -> None:
     for name, slot in _SEQUENCE_SLOTS.items():
         if getattr(cls, name) is getattr(torch.Tensor, name):
             slots[slot] = None
+    subclass: type
     for subclass in cls.__subclasses__():
         _disown_sequence_protocol(subclass)

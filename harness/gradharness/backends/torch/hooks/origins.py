@@ -25,13 +25,20 @@ _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 class Origin(list[str]):
     """Where a node was made. torch takes it for the lines of a stack trace."""
 
-    site: Site | None = None
-    autocast = False
+    __slots__ = ("autocast", "formula", "site")
+
+    site: Site | None
+    autocast: bool
+    formula: str | None  # the built-in derivative that made it, if one did
+
+
+_UNKNOWN = Origin()
+_UNKNOWN.site, _UNKNOWN.autocast, _UNKNOWN.formula = None, False, None
 
 
 def origin_of(node: Any) -> Origin:
     origin = node.metadata.get("traceback_")
-    return origin if isinstance(origin, Origin) else Origin()
+    return origin if isinstance(origin, Origin) else _UNKNOWN
 
 
 def current_phase() -> Phase | None:
@@ -71,7 +78,9 @@ def _noting_origin(format_stack: Callable[[], list[str]]) -> Callable[[], Origin
         # The NaN checks are on only if the user asked for anomaly mode, and wants its traces.
         wanted = torch.is_anomaly_check_nan_enabled()
         origin = Origin(format_stack() if wanted or fx_traceback.should_preserve_node_meta else ())
-        origin.site, origin.autocast = responsible()[0], torch._C._is_any_autocast_enabled()
+        origin.site, formula = responsible()
+        origin.formula = formula and formula.name()
+        origin.autocast = torch._C._is_any_autocast_enabled()
         return origin
 
     return note

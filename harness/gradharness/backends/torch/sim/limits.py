@@ -9,7 +9,7 @@ from gradharness.errors import Unsupported
 
 # How torch says that it met one, and what that means.
 _SYMPTOMS = {
-    r"'(Sparse|SparseCsr|Quantized|NestedTensor)Lazy'|'new_compressed_tensor'": "has dense tensors only",
+    r"'(Sparse|SparseCsr|Quantized|Nested\w+)Lazy'|new_compressed_tensor": "has dense tensors only",
     r"with arguments from the 'CPU' backend": "cannot run an operator that has no CPU kernel",
     r"not implemented for '(Half|BFloat16|ComplexHalf)'|Unsupported dtype (Half|BFloat16)": (
         "lacks half precision for an operator whose CPU kernel does"

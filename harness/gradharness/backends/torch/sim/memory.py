@@ -20,7 +20,7 @@ _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxe
 
 
 def is_simulated(device: Any) -> bool:
-    return str(device).partition(":")[0] == DEVICE.type
+    return str(device).partition(":")[0] == str(DEVICE.type)
 
 
 def on_host(tensor: Array) -> Array:

@@ -19,7 +19,6 @@ _FAMILIES_TAKING_HOST_SCALARS = ("bitwise_", "logical_", "special_", "__", "_for
 # By operator, the arguments that may be a 0-d host tensor, and those that may be any.
 _HOST_SCALARS = {
     **dict.fromkeys(("fill", "masked_fill", "index_fill"), ("value",)),
-    "_index_put_impl": ("values",),
     "addcmul": ("tensor2",),
     "lerp": ("weight",),
     "linalg_pinv": ("atol", "rtol"),
@@ -88,6 +87,8 @@ class Strictness:
     def _may_be_on_host(self, argument: Any, tensor: Array) -> bool:
         if argument.name in _HOST_ARRAYS.get(self._name, ()):
             return True
+        if argument.name == "values" and tensor.numel() == 1 and self._name == "_index_put_impl":
+            return True  # With a mask, it is taken for the value to fill in.
         if tensor.ndim or argument.is_write:
             return False
         return self._takes_host_scalars or argument.name in _HOST_SCALARS.get(self._name, ())

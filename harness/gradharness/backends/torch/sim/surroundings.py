@@ -16,7 +16,7 @@ def provide() -> None:
     torch.lazy = sys.modules["torch.lazy"] = _device_module()
     torch.serialization.register_package(30, _tag, _restore)
     torch.Generator = Generator
-    optimizer = sys.modules[torch.optim.Optimizer.__module__]
+    optimizer: Any = sys.modules[torch.optim.Optimizer.__module__]
     fusable = optimizer._get_fused_kernels_supported_devices
     optimizer._get_fused_kernels_supported_devices = lambda: [*fusable(), DEVICE.type]
     torch.autocast.__init__ = _refusing_simulation(torch.autocast.__init__)
