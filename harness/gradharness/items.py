@@ -12,6 +12,7 @@ from gradharness.backends.protocol import Backend
 from gradharness.cases.errors import CaseError
 from gradharness.cases.posing import pose
 from gradharness.cases.schema import Case
+from gradharness.cases.sides import surroundings
 from gradharness.errors import GuardDisarmed, Unsupported
 from gradharness.findings import finding
 from gradharness.names import BackendName, CheckName
@@ -50,7 +51,7 @@ def run_item(item: Item, backend: Backend, settings: Settings) -> Result:
         return bare_result(backend, missing)
     try:
         # A case's module may change the framework's settings as it loads.
-        with backend.evaluating(settings.seed, wide=False):
+        with surroundings(item.case, backend, settings.seed):
             if item.bug is not None:
                 result = _run_bug(item.case, item.bug, backend, settings.seed)
             elif item.kind == "fuzz":

@@ -76,7 +76,7 @@ def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[
     wide = any(leaf.dtype in _WIDE for leaf in leaves)
     with (
         using(backend),
-        _seeded(seed),
+        seeded(seed),
         backend.evaluating(seed, wide=wide),
         np.errstate(all="ignore"),
     ):
@@ -86,7 +86,7 @@ def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -132,8 +132,8 @@ def observe(
 ) -> Observation:
     """One forward and one backward pass, watched by `recorder` if there is one.
 
-    `run_as` is the form of the function to run, by default its staged one. Without `writes`, nothing
-    is compared afterwards with what it was.
+    `run_as` is the form of the function to run, by default its staged one. Without `writes`, no
+    array is compared afterwards with what it was.
     """
     backend = function.backend
 

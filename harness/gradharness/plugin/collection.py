@@ -12,6 +12,7 @@ from gradharness.catalogue import Catalogue
 from gradharness.discovery import bundled_cases, is_case_file, shown_path
 from gradharness.items import items_of
 from gradharness.plugin import options
+from gradharness.plugin.loading import collector_paused
 from gradharness.plugin.nodes import BrokenCase, CaseItem
 
 
@@ -36,6 +37,11 @@ class Collection:
                 for folder in self._folders
                 if not any(folder.is_relative_to(path) for path in named)
             ]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with collector_paused():
+            return (yield)
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """`gradharness run` takes no Python tests, nor the shrunk cases of earlier runs."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import pytest
 
-from gradharness.backends import get_backend
 from gradharness.backends.protocol import Backend
 from gradharness.cases.errors import CaseError
 from gradharness.discovery import bundled_cases, shown_path
@@ -18,6 +17,7 @@ from gradharness.errors import Unavailable
 from gradharness.findings import finding
 from gradharness.items import Item, bare_result, failed_result, judge, run_item
 from gradharness.plugin import options
+from gradharness.plugin.loading import load_backend
 from gradharness.plugin.watchdog import TimedOut, Watchdog
 from gradharness.report.paths import with_shown_paths
 from gradharness.results import CaseInfo, Result
@@ -51,7 +51,7 @@ class CaseItem(pytest.Item):
             self.result = self.named(replace(unrun, reason="slow: add --grad-slow to run it"))
             return
         try:
-            self.backend = get_backend(name, device)
+            self.backend = load_backend(name, device)
         except Unavailable as error:
             unrun = replace(unrun, reason=str(error))
             if device == "cuda":
