@@ -3,7 +3,6 @@
 import math
 
 import array_api_compat.torch as torch_xp
-import array_api_strict
 import numpy as np
 import pytest
 import torch
@@ -83,6 +82,8 @@ NOTHING_TO_DIFFERENTIATE = """arange bitwise_and bitwise_invert bitwise_left_shi
 
 
 def test_every_function_of_the_standard_has_a_rule():
+    import array_api_strict  # a development dependency, which a GPU machine may lack
+
     rules.load()
     modules = {
         "": array_api_strict,

@@ -15,11 +15,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gradharness.backends.taped.accesses import report_indexing
+from gradharness.backends.taped.accesses import picks_one_element, report_indexing
 from gradharness.guards.patching import patched
+from gradharness.guards.recorder import record
 from gradharness.names import GuardName
 from gradharness.tape.libraries import HOST, Function, library_among, words
-from gradharness.tape.operations import Operation, report
+from gradharness.tape.operations import Operation, current_site, report
 from gradharness.tape.operators import ARITHMETIC, UNARY
 
 _LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
@@ -41,6 +42,7 @@ def watched() -> Iterator[None]:
     array, flat = cupy.ndarray, cupy.flatiter
     hooks: list[tuple[Any, str, Function]] = [
         (array, "get", _watch_get),
+        (array, "__contains__", lambda _: _contains),
         (cupy._core, "array", _watch_upload),
         (array, "__getitem__", functools.partial(_watch_indexing, "indexing")),
         (array, "__setitem__", functools.partial(_watch_indexing, "assignment")),
@@ -81,9 +83,17 @@ def _watch_method(original: Function) -> Function:
     def method(*args: Any, **kwargs: Any) -> Any:
         if name in _UPLOADING and any(map(_is_host_array, (*args, *kwargs.values()))):
             _report("transfer", _entry())
+        # `cupy.take` is a mere front for the method, so its caller is to blame.
+        if picks_one_element(name, *args, **kwargs) and _name(_entry()) == name:
+            record("scalar_index", name, site=current_site())
         return original(*args, **kwargs)
 
     return method
+
+
+def _contains(array: Any, value: Any) -> bool:
+    """What Python would do for `in`, but as one operation."""
+    return any(item == value for item in array)
 
 
 def _watch_get(original: Function) -> Function:
@@ -180,7 +190,7 @@ def _report(check: GuardName, entry: FrameType) -> None:
         seen = _reported[entry] = set()
     if check not in seen:
         seen.add(check)
-        report(check, _name(entry), note="linalg" in _module(entry))
+        report(check, _name(entry), note=check == "host_read" and "linalg" in _module(entry))
 
 
 def _name(entry: FrameType) -> str:

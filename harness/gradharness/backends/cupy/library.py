@@ -7,10 +7,10 @@ import array_api_compat.cupy as compat
 import cupy
 import numpy as np
 
-from gradharness.backends.taped.accesses import MIXED
+from gradharness.backends.taped.accesses import MIXED, unstack
 from gradharness.tape.libraries import Function, Library, attribute, standard, words
 
-_FROM_COMPAT = {"isin", "searchsorted", "unstack", "vecdot"} | {
+_FROM_COMPAT = {"isin", "searchsorted", "vecdot"} | {
     f"linalg.{name}"
     for name in words(
         """diagonal eigh matrix_norm matrix_rank outer pinv slogdet svd svdvals tensordot trace
@@ -53,6 +53,7 @@ _COMPLETED: dict[str, Function] = {
     "reshape": lambda x, shape, **options: cupy.reshape(x, shape, **options),
     "std": _spread(cupy.std),
     "take_along_axis": lambda x, indices, axis=-1: cupy.take_along_axis(x, indices, axis),
+    "unstack": unstack,
     "var": _spread(cupy.var),
 }
 

@@ -113,6 +113,10 @@ class SimArray(Operators):
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        report("host_read", "in")
+        return unwrap(value) in self._values
+
     def __getitem__(self, key: Any) -> "SimArray":
         if not _watched and thread.counts is None:
             return SimArray(self._values[_host_key(key)])

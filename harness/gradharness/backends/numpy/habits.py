@@ -9,10 +9,10 @@ from gradharness.tape.libraries import library_among, words
 
 # The size of the result depends on the values, or they are checked or formatted on the host.
 _READS = words(
-    """argwhere array2string array_repr array_str asarray_chkfinite bincount choose compress delete
-    diag_indices_from extract flatnonzero format_float_positional format_float_scientific histogram
-    histogram2d histogramdd intersect1d mask_indices nanmax nanmin nonzero place polymul putmask
-    ravel_multi_index real_if_close save savetxt savez savez_compressed setdiff1d setxor1d
+    """argpartition argwhere array2string array_repr array_str asarray_chkfinite bincount choose
+    compress delete diag_indices_from extract flatnonzero format_float_positional
+    format_float_scientific histogram histogram2d histogramdd intersect1d mask_indices nanmax nanmin
+    nonzero place polymul putmask save savetxt savez savez_compressed setdiff1d setxor1d
     shares_memory tril_indices tril_indices_from trim_zeros triu_indices triu_indices_from union1d
     unique unique_all unique_counts unique_inverse unique_values unravel_index"""
 )
@@ -37,6 +37,7 @@ _READ_ARGUMENTS: dict[str, tuple[slice, str]] = {
 }
 _READS_IF: dict[str, Callable[..., bool]] = {
     "where": lambda *args: len(args) == 1,
+    "real_if_close": lambda x, *_, **__: x.dtype.kind == "c",
     "linalg.norm": lambda x, ord=None, axis=None, *_, **__: (
         ord in (2, -2, "nuc") and (x.ndim if axis is None else np.size(axis)) == 2
     ),
@@ -45,17 +46,22 @@ _READS_IF: dict[str, Callable[..., bool]] = {
 
 # Host arrays are accepted, and copied across.
 UPLOADS = words(
-    """add.at allclose append corrcoef cov delete einsum gradient intersect1d isclose ix_ linspace
-    logspace maximum.at minimum.at percentile polyval put quantile setdiff1d setxor1d take
-    take_along_axis"""
+    """add.at allclose append atleast_1d atleast_2d atleast_3d corrcoef cov delete einsum gradient
+    intersect1d isclose ix_ linspace logspace maximum.at minimum.at percentile polyval put quantile
+    setdiff1d setxor1d take take_along_axis"""
 )
 # Where sizes stand. The host needs them, so they may be host arrays and cannot be device arrays.
-SIZES = dict.fromkeys(
-    words("bartlett blackman empty eye full hamming hanning identity ones tri zeros"), 0
-) | dict.fromkeys(
-    words("array_split broadcast_to diag dsplit hsplit pad partition split tile tril triu vsplit"),
-    1,
+_SIZE_FIRST = words(
+    """bartlett blackman empty eye full hamming hanning identity indices ones tri tril_indices
+    triu_indices zeros"""
 )
+_SIZE_SECOND = words(
+    """argpartition array_split broadcast_to diag diagflat diff dsplit hsplit pad partition resize
+    split tile tril triu vander vsplit"""
+)
+SIZES = dict.fromkeys(_SIZE_FIRST, slice(0, 1)) | dict.fromkeys(_SIZE_SECOND, slice(1, 2))
+SIZES["reshape"] = slice(1, None)
+CALLS_BACK = words("apply_along_axis apply_over_axes fromfunction")
 # How many leading arguments must be arrays, where NumPy would take a number or a list.
 ARRAYS = dict.fromkeys(
     words(
@@ -85,7 +91,9 @@ METHODS = words(
     reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var view"""
 )
 
-_ALL = _READS.union(_STATUS_READS, _READ_ARGUMENTS, _READS_IF, UPLOADS, SIZES, GIVES_ARRAYS)
+_ALL = _READS.union(
+    _STATUS_READS, CALLS_BACK, _READ_ARGUMENTS, _READS_IF, UPLOADS, SIZES, GIVES_ARRAYS
+)
 
 
 def has_any(name: str) -> bool:

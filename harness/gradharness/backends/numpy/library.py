@@ -7,7 +7,7 @@ import numpy as np
 
 from gradharness.backends.numpy import habits
 from gradharness.backends.numpy.array import SimArray, report, unwrap
-from gradharness.backends.taped.accesses import MIXED
+from gradharness.backends.taped.accesses import MIXED, picks_one_element, unstack
 from gradharness.tape.libraries import Function, Library, each_array, library_among, standard
 from gradharness.tape.namespace import numpy_name
 from gradharness.tape.operations import Operation
@@ -76,9 +76,12 @@ def _with_habits(name: str, run: Function, /, *args: Any, **kwargs: Any) -> Any:
         if name in habits.UPLOADS:
             args, kwargs = _upload(args), {key: _upload(kwargs[key]) for key in kwargs}
         if name in habits.SIZES:
-            args = tuple(
-                _sizes(name, a) if i == habits.SIZES[name] else a for i, a in enumerate(args)
-            )
+            sizes = range(len(args))[habits.SIZES[name]]
+            args = tuple(_sizes(name, arg) if i in sizes else arg for i, arg in enumerate(args))
+        if name in habits.CALLS_BACK:
+            args = tuple(_on_the_device(arg) if callable(arg) else arg for arg in args)
+        if args and picks_one_element(name, *args, **kwargs):
+            report("scalar_index", name)
         dtype = kwargs.pop("dtype", None) if name in habits.RANDOM_DTYPE else None
         result = run(*args, **kwargs)
         if reads:
@@ -86,6 +89,10 @@ def _with_habits(name: str, run: Function, /, *args: Any, **kwargs: Any) -> Any:
     if name in habits.GIVES_ARRAYS or name.startswith("random."):
         result = each_array(_scalar, int | float, result)
     return result if dtype is None else result.astype(dtype)
+
+
+def _on_the_device(callback: Function) -> Function:
+    return lambda *args, **kwargs: unwrap(callback(*_wrap(args), **kwargs))
 
 
 def _sizes(name: str, sizes: Any) -> Any:
@@ -142,6 +149,8 @@ def _find(name: str) -> Function:
         return lambda x, *args, **kwargs: (
             x.get(*args, **kwargs) if isinstance(x, SimArray) else np.asarray(x)
         )
+    if name == "unstack":
+        return unstack
     if name == "result_type":
         return lambda *args: np.result_type(*each_array(unwrap, SimArray, args))
     if name in ("array", "asarray", "asanyarray", "ascontiguousarray", "from_dlpack"):

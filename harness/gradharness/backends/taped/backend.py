@@ -34,7 +34,7 @@ from gradharness.trees import Array
 
 # In CuPy's words, which the simulated device borrows.
 _REFUSED_MIX = re.compile(
-    r"Unsupported type <class 'numpy\.ndarray'>"
+    r"Unsupported type <class '(numpy\.ndarray|list|tuple)'>"
     r"|incorrect type \(expected cupy.*, got numpy\.ndarray"
     r"|numpy\.ndarray cannot be used for fill"
     r"|Multiple namespaces for array inputs"

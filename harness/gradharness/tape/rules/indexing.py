@@ -201,8 +201,7 @@ def _put_along_axis(x: Any, indices: Any, values: Any, axis: int) -> None:
 @composite("take .take")
 def _take(x: Any, indices: Any, axis: int | None = None) -> Any:
     x, axis = flat_if_none(x, axis)
-    # With a leading axis of one, a single index takes no 0-d result.
-    return xp.copy(xp.squeeze(x[(None, *[slice(None)] * axis, indices)][...], 0))
+    return x[(*[slice(None)] * axis, indices)].copy()
 
 
 def _selection(name: str) -> None:

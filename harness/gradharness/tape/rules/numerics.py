@@ -7,6 +7,7 @@ from gradharness.tape.namespace import xp
 from gradharness.tape.primitives import composite, primitive
 from gradharness.tape.rules.elementwise import ratio
 from gradharness.tape.rules.products import adjoint
+from gradharness.tape.rules.shapes import rows
 
 _weighted_counts = primitive(xp.bincount, None, lambda g, y, bins, weights, minlength: g[bins])
 
@@ -18,7 +19,7 @@ def _bincount(bins: Any, weights: Any = None, minlength: int = 0) -> Any:
 
 @composite("polyval")
 def _polyval(coefficients: Any, x: Any) -> Any:
-    terms = coefficients if isinstance(coefficients, list | tuple) else xp.unstack(coefficients)
+    terms = coefficients if isinstance(coefficients, list | tuple) else rows(coefficients)
     return functools.reduce(lambda total, term: total * x + term, terms, xp.zeros_like(x))
 
 

@@ -16,6 +16,11 @@ def along(axis: int, x: Any, start: int | None = None, stop: int | None = None) 
     return x[(*[slice(None)] * (axis % x.ndim), slice(start, stop))]
 
 
+def rows(x: Any) -> list[Any]:
+    """`list(x)` by slices, as a library that takes an array for a sequence indexes no scalar."""
+    return [xp.squeeze(x[i : i + 1], 0) for i in range(len(x))]
+
+
 def _restore_shape(g: Any, y: Any, x: Any, *_: Any, axis: Any = None) -> Any:
     return xp.reshape(g, x.shape)
 
@@ -65,7 +70,7 @@ _joined = primitive(
 
 def _arrays(items: Any) -> list[Any]:
     if not isinstance(items, list | tuple):
-        return list(xp.unstack(items))
+        return rows(items)
     return [item if OWNER[type(item)] else xp.asarray(item) for item in items]
 
 
@@ -111,10 +116,7 @@ for _name in ("atleast_1d", "atleast_2d", "atleast_3d"):
     composite(_name)(_at_least(_name))
 
 
-@composite("unstack")
-def _unstack(x: Any, *, axis: int = 0) -> tuple[Any, ...]:
-    axis = normalize_axis_index(axis, x.ndim)
-    return tuple(xp.squeeze(along(axis, x, i, i + 1), axis) for i in range(x.shape[axis]))
+composite("unstack")(lambda x, *, axis=0: tuple(xp.moveaxis(x, axis, 0)))
 
 
 def _splitter(split: Function) -> Function:
