@@ -91,3 +91,14 @@ def test_the_users_own_calls_never_get_an_unoptimised_program(backend_on, compil
         f(a)
     ours, theirs = compilations
     assert (ours["xla_backend_optimization_level"], theirs) == (0, {})
+
+
+@pytest.mark.parametrize("f", [jnp.tanh, jax.nn.sigmoid, jax.lax.erf, jnp.exp, jnp.expm1])
+def test_compiling_quickly_moves_no_point_of_saturation(f, backend_on):
+    backend = backend_on("jax")
+    a = jax.device_put(np.float32([-110, -30, -18, -9, 9, 18, 30, 110]), backend.accelerator)
+    with backend.evaluating(0, wide=False):
+        quick = np.asarray(f(a))
+    usual = np.asarray(f(a))
+    for limit in (-1, 0, 1, np.inf):
+        assert (quick == limit).tolist() == (usual == limit).tolist()

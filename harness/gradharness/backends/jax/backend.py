@@ -29,7 +29,7 @@ from gradharness.backends.protocol import (
 )
 from gradharness.dtypes import HostArray
 from gradharness.leaves import Leaf
-from gradharness.names import Device, Place
+from gradharness.names import Device, Phase, Place
 from gradharness.results import ArrayInfo
 from gradharness.sites import Site
 from gradharness.trees import Array
@@ -41,7 +41,7 @@ _REFUSED_READS = (
     jax.errors.TracerIntegerConversionError,
 )
 # For a shape or a slice that depends on data, JAX has no exception of its own.
-_TRACED_SIZE = re.compile(r"(Shapes must be .* concrete|Slice entries must be static).*Trace[rd]")
+_TRACED_SIZE = re.compile(r"(Shapes|[Ss]lice \w+) must (be|have) .*(concrete|static).*Trace[rd]")
 
 
 class JaxBackend(Containers, Backend):
@@ -130,6 +130,11 @@ class JaxBackend(Containers, Backend):
     def synchronize(self, arrays: Cotangents = ()) -> None:
         jax.block_until_ready([concrete(array) for array in arrays])
         jax.effects_barrier()
+
+    def responsible(self) -> tuple[Site | None, Phase | None]:
+        from gradharness.backends.jax.calls import current_phase, current_site
+
+        return current_site(), current_phase()
 
     def operations_run(self) -> int | None:
         if self.device != "sim":

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 from jax._src import source_info_util
 
-from gradharness.backends.jax.callers import jax_frames, module_of, site_of
+from gradharness.backends.jax.callers import is_backward, jax_frames, module_of, site_of
 from gradharness.backends.jax.devices import concrete, is_numpy
-from gradharness.names import GuardName
+from gradharness.names import GuardName, Phase
 from gradharness.sites import Site
 from gradharness.trees import Array
 
@@ -36,6 +36,10 @@ _AS_WRITTEN = {
 def current_site() -> Site | None:
     """In a backward pass, this is the line of the forward operation."""
     return site_of(source_info_util.current().traceback)
+
+
+def current_phase() -> Phase | None:
+    return "backward" if is_backward(source_info_util.current_name_stack()) else None
 
 
 def operation_name(frames: Sequence[FrameType], check: GuardName) -> str:
@@ -64,7 +68,7 @@ def _given() -> Iterator[Any]:
     for frame in list(jax_frames())[-1:]:
         call = inspect.getargvalues(frame)
         names = filter(None, (*call.args, call.varargs, call.keywords))
-        arguments = [call.locals.get(name) for name in names]
+        arguments: list[Any] = [call.locals.get(name) for name in names]
         indexing = "getitem" in frame.f_code.co_name or _is_at(arguments[0] if arguments else None)
         for argument in arguments:
             tree = (argument.array, argument.index) if _is_at(argument) else argument

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax._src import compilation_cache, compiler
+from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
 from gradharness.backends.jax.executables import Executables
@@ -21,7 +22,6 @@ from gradharness.guards.recorder import quiet
 SMALL = 2**16  # elements; with more, unoptimised code costs more than optimising it
 
 _UNOPTIMISED = {
-    "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
@@ -83,4 +83,10 @@ def _options_for(module: Any) -> dict[str, Any]:
         return {}
     main = ir.SymbolTable(module.operation)["main"].type
     shapes = [getattr(tensor, "shape", ()) for tensor in (*main.inputs, *main.results)]
-    return _ALWAYS | (_UNOPTIMISED if sum(map(math.prod, shapes)) <= SMALL else {})
+    if sum(map(math.prod, shapes)) > SMALL:
+        return _ALWAYS
+    # At level 0 the older CPU emitters do not fuse multiply-adds, and then tanh never reaches 1.
+    inexact = "xla_cpu_use_fusion_emitters" not in _unknown_options and (
+        b"tanh" in mlir.module_to_bytecode(module)
+    )
+    return _ALWAYS | _UNOPTIMISED | {"xla_backend_optimization_level": int(inexact)}

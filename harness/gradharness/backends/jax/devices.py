@@ -54,13 +54,14 @@ class Sides:
         device = min(value.sharding.device_set, key=lambda device: device.id)
         if "host" in (value.sharding.memory_kind or ""):
             return "cpu"
-        if self.device == "sim" and (device == self.accelerator or self._adopts(value)):
+        # A guard on the GPU watches the simulated device too, so that neither goes unseen.
+        if self.device != "cpu" and (device == _simulated() or self._adopts(value)):
             return "sim"
         return "cpu" if device.platform == "cpu" else f"cuda:{device.id}"
 
     def _adopts(self, value: Array) -> bool:
         """An array made earlier with no device in mind would have been made on the GPU."""
-        simulating = jax.config.jax_default_device == self.accelerator
+        simulating = jax.config.jax_default_device == _simulated()
         return simulating and not value.committed and id(value) not in self._born_on_host
 
 
@@ -84,10 +85,10 @@ def is_numpy(value: object) -> bool:
 
 @functools.cache
 def sides_of(device: Device) -> Sides:
-    host = next(iter(_devices("cpu")), None) or _private_cpu()
+    host = next(iter(_devices("cpu")), None) or _private_cpus()[0]
     if device == "cuda":
         return Sides(device, _devices("cuda")[0], host)
-    return Sides(device, _private_cpu() if device == "sim" else host, host)
+    return Sides(device, _simulated() if device == "sim" else host, host)
 
 
 def has_gpu() -> bool:
@@ -118,7 +119,7 @@ def _listed(original: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     def hook(*args: Any, **kwargs: Any) -> list[Any]:
         devices, default = original(*args, **kwargs), jax.config.jax_default_device
         asks_for_default = all(value is None for value in (*args, *kwargs.values()))
-        simulating = default == _private_cpu() and len(devices) == 1
+        simulating = default == _simulated() and len(devices) == 1
         return [default] if asks_for_default and simulating else devices
 
     return hook
@@ -130,10 +131,14 @@ listing_the_default_device = Shared(
 )
 
 
+def _simulated() -> Any:
+    """The second, so that JAX's messages do not give it the host's number."""
+    return _private_cpus()[1]
+
+
 @functools.cache
-def _private_cpu() -> Any:
-    """A device of a CPU client of our own, which can be had however late JAX's were fixed."""
+def _private_cpus() -> list[Any]:
+    """The devices of a CPU client of our own, which can be had however late JAX's were fixed."""
     from jax._src.lib import xla_client
 
-    # The second one, so that JAX's messages do not give it the host's number.
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=2).devices()[1]
+    return list(xla_client.make_cpu_client(asynchronous=False, num_devices=2).devices())

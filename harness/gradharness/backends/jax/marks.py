@@ -11,9 +11,9 @@ from jax._src import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradharness.backends.jax.callers import is_backward
+from gradharness.backends.jax.calls import current_phase
 from gradharness.guards.recorder import record, report_rule
-from gradharness.names import GuardName, Phase
+from gradharness.names import GuardName
 from gradharness.results import Finding, Remark
 from gradharness.sites import Site
 from gradharness.trees import Array
@@ -38,7 +38,7 @@ class Sighting:
         context = source_info_util.current_name_stack()
         if self.check != "transfer" and any(entry.name == PERMIT for entry in context.stack):
             return
-        phase: Phase | None = "backward" if self.backward or is_backward(context) else None
+        phase = "backward" if self.backward else current_phase()
         record(
             self.check,
             self.operation,

@@ -15,7 +15,7 @@ from gradharness.backends.jax.marks import PERMIT, RuleReport, Sighting, mark
 from gradharness.dtypes import is_inexact
 from gradharness.findings import finding
 from gradharness.guards.patching import patched
-from gradharness.guards.recorder import Recorder, isolated, report_rule
+from gradharness.guards.recorder import Recorder, isolated, report_rule, report_rule_site
 from gradharness.results import ArrayInfo
 from gradharness.sites import Site, definition_site
 from gradharness.spaces import inspect_cotangent
@@ -85,6 +85,8 @@ def _with_reports_marked(rule: Callable[..., Any], *given: Any) -> Any:
             Sighting(event.check, event.operation, site, event.note, True, event.count).tell()
         for report in recorder.rule_reports:
             report_rule(report)
+        for site in recorder.rule_sites:
+            report_rule_site(site)
     if not recorder.rule_reports:
         return returned
 
@@ -124,6 +126,7 @@ def _spaces(sides: Sides, tree: Any) -> tuple[Any, list[tuple[str, ArrayInfo | N
 def _inspect(sides: Sides, function: Any, inputs: dict[str, Any], returned: Any) -> None:
     rule = f"the rule of {getattr(function, '__name__', 'a jax.custom_vjp function')}"
     site = definition_site(function.bwd)
+    report_rule_site(site)
 
     def refuse(complaint: str, path: str | None = None) -> None:
         report_rule(finding("structure", "backward", f"{rule} {complaint}", site, leaf=path))

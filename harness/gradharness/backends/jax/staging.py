@@ -38,7 +38,7 @@ class _BothPasses:
 class Staged:
     def __init__(self, sides: Sides, f: FlatFunction) -> None:
         self._sides = sides
-        self._f = lambda arrays: list(f(arrays))
+        self._f: FlatFunction = lambda arrays: list(f(arrays))
         # By signature. None means that the function must run eagerly.
         self._forwards: dict[Hashable, Any] = {}
         self._both: dict[Hashable, dict[tuple[tuple[bool, ...], bool], _BothPasses | None]] = {}

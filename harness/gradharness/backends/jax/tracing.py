@@ -16,7 +16,7 @@ from gradharness.backends.jax.devices import Sides
 from gradharness.backends.jax.jaxprs import Step, walk
 from gradharness.backends.jax.programs import CALLBACKS, news_in
 from gradharness.guards.patching import patched
-from gradharness.guards.recorder import Recorder, isolated, listeners
+from gradharness.guards.recorder import Recorder, isolated, listeners, report_rule_site
 
 _one_at_a_time = threading.RLock()  # The patches below are process-wide.
 
@@ -44,6 +44,8 @@ def faithful_trace(sides: Sides, jitted: Any, *args: Any) -> Any:
         return None
     if watched and (recorder.events or recorder.rule_reports or any(news_in(jaxpr))):
         return None
+    for site in recorder.rule_sites:
+        report_rule_site(site)
     return traced
 
 
