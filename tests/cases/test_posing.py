@@ -10,6 +10,7 @@ from gradharness.backends import get_backend
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_file
 from gradharness.cases.posing import pose
+from gradharness.cases.sides import surroundings
 from gradharness.observe import RunFailed, evaluate
 from gradharness.runner import run
 from gradharness.sites import raising_site
@@ -157,6 +158,23 @@ def test_a_torch_module_is_seeded_and_its_own_reference(case):
     assert (one.leaves[0].value != one.leaves[1].value).all()
     assert one.reference is one.subject
     assert list(one.dims) == ["n"]
+
+
+def test_a_setting_made_by_the_module_lasts_for_the_item(case):
+    import torch
+
+    loaded, backend = (
+        case(f"""{HEAD}code:
+      torch: |
+        import torch
+        torch.use_deterministic_algorithms(True)
+        f = lambda x: 0 * x + torch.are_deterministic_algorithms_enabled()
+    """),
+        get_backend("torch"),
+    )
+    with surroundings(loaded, backend, 0):
+        assert values(pose(loaded, backend, seed=0)) == [[1] * 3]
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_the_reference_runs_on_numpy_with_the_same_numbers(case):

@@ -198,6 +198,7 @@ name: large
 title: A rule that clips its input
 description: n=1
 matrix: {version: [right, wrong]}
+fuzz: {values: [random, large]}
 dims: {n: 3}
 inputs:
   x: {shape: [n]}

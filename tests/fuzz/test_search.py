@@ -58,6 +58,7 @@ def test_every_backend_finds_a_bug_and_spares_correct_code(backend):
         ("[n]", "1 / x"),
         ("[n]", "xp.exp(8 * x)"),
         ("[n, n]", "xp.linalg.inv(x)"),
+        ("[n, n]", "xp.linalg.slogdet(x)[1]"),
     ],
 )
 @pytest.mark.parametrize("name", ["numpy", "torch"])

@@ -31,7 +31,10 @@ _FRAMES_KEPT = 8
 
 
 def pose(case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> Problem:
-    """The case's example. Raises `RunFailed` for the user's exceptions, or `CaseError`."""
+    """The case's example. Call it, and run the problem, within `sides.surroundings`.
+
+    Raises `RunFailed` for what the user's code raises, or `CaseError`.
+    """
     return Poser(case, backend, seed=seed, bug=bug).example()
 
 

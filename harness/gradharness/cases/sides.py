@@ -1,9 +1,10 @@
 """A case's code on one backend: the side that is tested, or the side that is the reference."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from gradharness.backends import using
 from gradharness.backends.protocol import Arrays, Backend
 from gradharness.cases import arguments, modules
 from gradharness.cases.errors import Fault
@@ -11,7 +12,7 @@ from gradharness.cases.inputs import NAMED_CONTAINERS, SEQUENCES, ModuleSpec, St
 from gradharness.cases.schema import Case, code_for
 from gradharness.cases.snippets import Snippet
 from gradharness.guards.recorder import quiet
-from gradharness.observe import blaming, evaluating
+from gradharness.observe import blaming, evaluating, seeded
 from gradharness.problem import Function
 from gradharness.sites import Site, definition_site
 from gradharness.trees import Flat, flatten
@@ -35,9 +36,8 @@ class Side:
 
     def __init__(self, case: Case, backend: Backend, seed: int, bug: str | None) -> None:
         self.backend, self._seed = backend, seed
-        self._wide = any(s.dtype in {"float64", "complex128"} for s in case.arrays.values())
         snippets = snippets_on(case, backend, bug)
-        with self._running():
+        with quiet(), using(backend), seeded(seed), blaming("forward"):
             self._code = modules.execute(case, snippets, backend, owner=self)
         if not callable(getattr(self._code, "f", None)):
             raise Fault(f"expected it to define the function f, for {backend.name}", "code")
@@ -63,8 +63,9 @@ class Side:
     def modules(self, case: Case) -> dict[str, Flat]:
         """What each `module:` input's factory returns, taken apart."""
         built = {}
-        for path, (factory, dims) in self._factories.items():
-            with self._running(path):
+        for i, (path, (factory, dims)) in enumerate(self._factories.items()):
+            # Two modules from one factory must not come out equal.
+            with quiet(), evaluating(self.backend, [], self._seed + i), blaming("forward"):
                 module = factory(**{dim: case.sizes[dim] for dim in dims})
             built[path] = flatten(module, self.backend, path)
         return built
@@ -85,15 +86,3 @@ class Side:
             return call(**{name: build(by_path) for name, build in builders.items()})
 
         return Function(self.backend, on_arrays, definition_site(f) or self._first_line)
-
-    @contextmanager
-    def _running(self, path: str = "") -> Iterator[None]:
-        # Two modules from one factory must not come out equal.
-        seed = self._seed + list(self._factories).index(path) if path else self._seed
-        with (
-            quiet(),
-            evaluating(self.backend, [], seed),
-            self.backend.evaluating(seed, wide=self._wide),
-            blaming("forward"),
-        ):
-            yield

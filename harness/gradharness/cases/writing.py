@@ -91,7 +91,7 @@ def _has_rows(value: Any) -> bool:
     """Whether this is an array that is too large to read on one line."""
     if isinstance(value, list) and all(isinstance(row, np.ndarray) for row in value):
         value = np.array(value)
-    return isinstance(value, np.ndarray) and value.ndim > 1 and value.size > 9
+    return isinstance(value, np.ndarray) and value.ndim > 1 and value.size > 6
 
 
 def _fit_in_braces(parts: Iterable[Any]) -> bool:

@@ -3,13 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
-
 from gradharness.cases.posing import Poser, resized
 from gradharness.cases.schema import Case
 from gradharness.findings import finding
-from gradharness.names import CHECK_NAMES, CheckName
-from gradharness.observe import RunFailed, evaluate
+from gradharness.fuzz.singular import is_singular
+from gradharness.names import CHECK_NAMES, OPT_IN, CheckName
+from gradharness.observe import RunFailed
 from gradharness.problem import Problem
 from gradharness.results import Remark, Result
 from gradharness.runner import run
@@ -18,7 +17,7 @@ from gradharness.sites import raising_site
 # The example has measured the scaling, which does not depend on the draw.
 PER_DRAW = frozenset(CHECK_NAMES) - {"scaling"}
 LAYOUT_REFUSED = Remark("layout", "note", "f raises for some layouts, which were not fuzzed")
-_POLE = 1e10  # what rounding makes of a division by zero
+_NUMERIC = frozenset({"error", "value", "finite", "gradient", "layout", *OPT_IN})
 
 
 def judge(poser: Poser, variant: Case, only: Collection[CheckName] = PER_DRAW) -> Result:
@@ -40,8 +39,9 @@ def judge(poser: Poser, variant: Case, only: Collection[CheckName] = PER_DRAW) -
         as_written = judge(poser, variant.with_arrays(_layouts(poser.case)), only)
         if not _raised_in_forward(as_written):
             return replace(as_written, remarks=[*as_written.remarks, LAYOUT_REFUSED])
-    if result.outcome == "failed" and _outside_domain(poser, variant, problem, result):
-        reason = "the function is not defined at these values"
+    excusable = (failed := failed_checks(result)) and _NUMERIC.issuperset(failed)
+    if excusable and is_singular(problem, lambda: _ordinary(poser, variant)):
+        reason = "the function is not defined, or jumps, at these values"
         return Result(
             backend=backend.name, device=backend.device, outcome="inconclusive", reason=reason
         )
@@ -60,25 +60,6 @@ def _layouts(case: Case) -> dict[str, dict[str, str]]:
     return {path: {"layout": spec.layout} for path, spec in case.arrays.items()}
 
 
-def _outside_domain(poser: Poser, variant: Case, problem: Problem, result: Result) -> bool:
-    """Zeros and ties make a matrix singular, say, and then it is right for `solve` to raise."""
-    largest = _largest_value(problem)
-    if not (largest is None or (_raised_in_forward(result) and not largest < _POLE)):
-        return False
-    # What also goes wrong at ordinary values is a fault of the code at these sizes.
-    ordinary = poser.problem(resized(_contiguous(variant), {}), scalable=False)
-    return (usual := _largest_value(ordinary)) is not None and usual < _POLE
-
-
-def _largest_value(problem: Problem) -> float | None:
-    """Of the reference; None if it raises."""
-    leaves = [replace(leaf.widened(), layout="contiguous") for leaf in problem.leaves]
-    try:
-        outputs = evaluate(problem.reference, leaves, problem.policy.seed)
-    except RunFailed:
-        return None
-    return float(np.max([np.abs(output.value).max(initial=0) for output in outputs]))
-
-
-def _contiguous(case: Case) -> Case:
-    return case.with_arrays({path: {"layout": "contiguous"} for path in case.arrays})
+def _ordinary(poser: Poser, variant: Case) -> Problem:
+    contiguous = variant.with_arrays({path: {"layout": "contiguous"} for path in variant.arrays})
+    return poser.problem(resized(contiguous, {}), scalable=False)

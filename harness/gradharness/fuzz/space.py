@@ -61,8 +61,9 @@ class Space:
             for layout, fewest in _FEWEST_AXES.items()
             if has_layouts and fewest <= axes and layout in (fuzz.layouts or _FEWEST_AXES)
         ] or ["contiguous"]
-        every = get_args(Pattern)
-        self.patterns: list[Pattern] = [p for p in every if p in (fuzz.values or every)]
+        # Large values only on request: they overflow much code that is right for its purpose.
+        wanted = fuzz.values or set(get_args(Pattern)) - {"large"}
+        self.patterns: list[Pattern] = [p for p in get_args(Pattern) if p in wanted]
         # None stands for what the case itself says.
         self.dtypes = [None, *(fuzz.dtypes or ())]
         self.containers = [None, *(fuzz.containers or ())]
