@@ -25,6 +25,7 @@ FUNCTIONS = {
     "cov": lambda x, _: xpx.cov(x),
     "create_diagonal": lambda x, _: xpx.create_diagonal(x, offset=1),
     "kron": lambda x, fixed: xpx.kron(x, fixed),
+    "nan_to_num": lambda x, _: xpx.nan_to_num(x) + xpx.isclose(x, x),
     "pad": lambda x, _: xpx.pad(x, 1),
     "sinc": lambda x, _: xpx.sinc(x),
 }

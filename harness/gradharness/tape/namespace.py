@@ -38,7 +38,10 @@ class Namespace(ModuleType):
     __array_api_version__ = "2025.12"
 
     def __init__(self, default: Library, prefix: str = "") -> None:
-        super().__init__(f"gradharness.xp.{default.name}.{prefix}".rstrip("."))
+        # Libraries choose their code by this name. CuPy's has them call `isclose` and the like,
+        # where their generic code would read from the device through masks.
+        name = "gradharness.xp" if default is HOST else "array_api_compat.cupy"
+        super().__init__(f"{name}.{prefix}".rstrip("."))
         self._default, self._prefix = default, prefix
         if not prefix:
             self.ndarray = default.array_types[0]

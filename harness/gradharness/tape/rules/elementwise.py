@@ -158,7 +158,9 @@ differentiable("conjugate", lambda g, y, x: conj(g))
 differentiable("real", lambda g, y, x: g, view=True)
 differentiable("imag", lambda g, y, x: g * 1j, view=True)
 differentiable("absolute fabs", lambda g, y, x: g * (ratio(x, y) if is_complex(x) else xp.sign(x)))
-differentiable("angle", lambda g, y, x: g * 1j * ratio(1, conj(x)))
+differentiable(
+    "angle", lambda g, y, x, deg=False: g * (180j / math.pi if deg else 1j) * ratio(1, conj(x))
+)
 differentiable(
     "sign",
     lambda g, y, x: ratio(1j * y * xp.imag(conj(y) * g), xp.abs(x)) if is_complex(x) else None,

@@ -8,6 +8,7 @@ from gradharness.tape.primitives import composite, primitive
 from gradharness.tape.rules.elementwise import ratio
 from gradharness.tape.rules.products import adjoint
 from gradharness.tape.rules.shapes import rows
+from gradharness.tape.tracer import no_rule
 
 _weighted_counts = primitive(xp.bincount, None, lambda g, y, bins, weights, minlength: g[bins])
 
@@ -32,7 +33,11 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 
 @composite("cov")
-def _cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
+def _cov(
+    m: Any, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None, **others: Any
+) -> Any:
+    if given := [key for key, value in others.items() if value is not None]:
+        raise no_rule(f"cov(..., {given[0]}=)")
     m = xp.atleast_2d(m if rowvar else m.T)
     m = xp.astype(m, xp.result_type(m.dtype, xp.float64))
     centred = m - xp.mean(m, axis=1, keepdims=True)
