@@ -4,12 +4,13 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import compress
 from typing import TypeAlias
 
 import numpy as np
 
 from gradharness.backends import using
-from gradharness.backends.protocol import Arrays, Backend, FlatFunction
+from gradharness.backends.protocol import Arrays, Backend, FlatFunction, Partial
 from gradharness.dtypes import HostArray, is_inexact, round_to
 from gradharness.errors import GuardDisarmed, Unsupported
 from gradharness.guards.recorder import Recorder, quiet
@@ -106,12 +107,8 @@ def with_fixed_leaves(
     f: FlatFunction, leaves: Sequence[Leaf], arrays: Arrays
 ) -> tuple[FlatFunction, Arrays]:
     """`f` as a function of the differentiated leaves alone, and those leaves' arrays."""
-
-    def partial(primals: Arrays) -> Arrays:
-        new = iter(primals)
-        return f([next(new) if leaf.grad else a for leaf, a in zip(leaves, arrays, strict=True)])
-
-    return partial, [a for leaf, a in zip(leaves, arrays, strict=True) if leaf.grad]
+    varying = tuple(leaf.grad for leaf in leaves)
+    return Partial(f, arrays, varying), list(compress(arrays, varying))
 
 
 def evaluate(function: Function, leaves: Sequence[Leaf], seed: int) -> list[Fetched]:

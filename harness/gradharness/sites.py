@@ -1,5 +1,6 @@
 """Finding the line of the user's code that is responsible for something."""
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from traceback import walk_stack, walk_tb
@@ -25,7 +26,13 @@ class Site(NamedTuple):
 
 def user_site() -> Site | None:
     """The innermost line of the user's code on the stack, within the pass being run."""
-    return site_among(_described(walk_stack(sys._getframe(1))))
+    # A plain loop that works out one line number: this runs for every node of a guarded graph.
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (module := frame.f_globals.get("__name__")) not in _BOUNDARIES:
+        if _is_users(module):
+            return Site(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
 
 
 def raising_site(error: BaseException) -> Site | None:
@@ -39,7 +46,7 @@ def site_among(frames: Iterable[tuple[str, str, int]]) -> Site | None:
     for module, file, line in frames:
         if module in _BOUNDARIES:
             break
-        if module.partition(".")[0] not in _NOT_THE_USERS:
+        if _is_users(module):
             return Site(file, line)
     return None
 
@@ -52,6 +59,11 @@ def called_by_framework() -> bool:
         if (package := module.partition(".")[0]) not in _PROXIES:
             return package in _FRAMEWORKS
     return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(module: str | None) -> bool:
+    return str(module).partition(".")[0] not in _NOT_THE_USERS
 
 
 def _described(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, str, int]]:
@@ -67,8 +79,6 @@ def definition_site(function: object) -> Site | None:
         ):
             candidate = wrapped
         if (code := getattr(candidate, "__code__", None)) is not None:
-            package = str(getattr(candidate, "__module__", "")).partition(".")[0]
-            return (
-                None if package in _NOT_THE_USERS else Site(code.co_filename, code.co_firstlineno)
-            )
+            users = _is_users(getattr(candidate, "__module__", None))
+            return Site(code.co_filename, code.co_firstlineno) if users else None
     return None

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from gradharness.dtypes import HostArray
@@ -18,6 +19,19 @@ Cotangents: TypeAlias = Sequence[Array | None]  # None stands for zero
 FlatFunction: TypeAlias = Callable[[Arrays], Arrays]
 Pullback: TypeAlias = Callable[[Cotangents], Cotangents]
 FlatRule: TypeAlias = Callable[[Arrays, Arrays], Cotangents]  # (cotangents, inputs)
+
+
+@dataclass(frozen=True)
+class Partial:
+    """`f` with some arguments held fixed. Not a closure, so that a backend can see what it wraps."""
+
+    f: FlatFunction
+    arrays: Arrays
+    varying: tuple[bool, ...]
+
+    def __call__(self, primals: Arrays) -> Arrays:
+        new, pairs = iter(primals), zip(self.arrays, self.varying, strict=True)
+        return self.f([next(new) if varies else array for array, varies in pairs])
 
 
 class Backend(ABC):
