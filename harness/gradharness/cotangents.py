@@ -13,7 +13,6 @@ from gradharness.observe import CotangentMaker, Fetched
 # Both signs, below and above 1, never near 0 nor equal to 1, and exact in every dtype.
 _SIZES = np.delete(np.arange(32, 161), 32) / 64
 _SIGNED = np.concatenate([_SIZES, -_SIZES]).astype(np.float32)
-_ENOUGH_FOR_BOTH_SIGNS = 16
 _OUTPUTS_TRIED_ALONE = 4
 
 
@@ -28,7 +27,9 @@ def signed(seed: int) -> CotangentMaker:
         rng = np.random.default_rng([seed, 1])
 
         def draw(output: Fetched) -> HostArray:
-            return np.asarray(_SIGNED.take(rng.integers(256, size=output.info.shape, dtype="u1")))
+            values = _SIGNED.take(rng.integers(256, size=output.value.size, dtype=np.uint8))
+            values[:1] = -1 - np.abs(values[:1])  # Even a scalar shows an abs or a clip.
+            return values.reshape(output.info.shape)
 
         return [
             _for(y, draw(y) + 1j * draw(y) if is_complex(y.info.dtype) else draw(y))
@@ -71,9 +72,7 @@ def further_kinds(outputs: Sequence[Fetched], seed: int, *, thrifty: bool) -> It
         yield Kind("a one-hot cotangent", one_hot(seed))
     if thrifty:
         return
-    yield ONES
-    if sum(output.value.size for output in outputs) < _ENOUGH_FOR_BOTH_SIGNS:
-        yield Kind("a cotangent of -2.5", constant(-2.5))
+    yield CONSTANT
     yield Kind("a cotangent of zeros", constant(0))
     if len(outputs) > 1:
         for output in [*outputs[:-1][: _OUTPUTS_TRIED_ALONE - 1], outputs[-1]]:
@@ -90,4 +89,5 @@ def _for(output: Fetched, values: HostArray) -> Leaf:
     return output.as_leaf(values if finite.all() else np.where(finite, values, 0))
 
 
+CONSTANT = Kind("a constant cotangent", constant(1.5))
 ONES = Kind("a cotangent of ones", constant(1))

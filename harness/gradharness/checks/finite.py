@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import own_outputs
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.reference import differences, reference
-from gradharness.checks.shared.runs import every_run, same_shapes, values
+from gradharness.checks.shared.runs import every_run, own_outputs, same_shapes, shared, values
 from gradharness.dtypes import HostArray, round_to
 from gradharness.observe import Observation
 from gradharness.oracle.locate import is_smooth, only
@@ -19,7 +18,12 @@ from gradharness.trial import Trial
 _LEAVES_NAMED = 3
 
 
-def finite(trial: Trial) -> Iterator[Finding | Remark]:
+@shared
+def finite(trial: Trial) -> list[Finding | Remark]:
+    return list(_finite(trial))
+
+
+def _finite(trial: Trial) -> Iterator[Finding | Remark]:
     outputs = own_outputs(trial).values()
     for kind, run in every_run(trial):
         spoilt = {path: g for path, g in values(run.gradients).items() if not np.isfinite(g).all()}
@@ -62,9 +66,10 @@ def _what_is_right(
     gap, length = claim.gap(unit, claim.surface.slope(unit)), float(unit.max())
     if not np.isfinite(round_to(4 * gap.right / length, leaves[leaf.path].dtype)):
         return False, f"the right value, {gap.right / length:.6g}, is too large for the dtype"
-    if leaf.value.dtype.kind == "c":
-        return True, "f is smooth there"
-    right = f"{gap.right / length:.6g} +- {gap.bar / length:.1g}"
+    if leaf.value.dtype.kind == "c" or claim.cotangent.size > 1 or not claim.cotangent.all():
+        return True, "f is smooth there, so the gradient exists"
+    length *= claim.cotangent[0]
+    right = f"{gap.right / length + 0:.6g} +- {abs(gap.bar / length):.1g}"
     return (
         True,
         f"f is smooth there: finite differences give {right} for {element(leaf.path, index)}",

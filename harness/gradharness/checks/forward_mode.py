@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradharness.checks.gradient import gradient
-from gradharness.checks.shared.agreement import findings, own_outputs, probing
+from gradharness.checks.shared.agreement import findings, standard_for
 from gradharness.checks.shared.derived import renamed, tangents_of
 from gradharness.checks.shared.differences import Differences
 from gradharness.checks.shared.nearby import nearby
@@ -15,6 +15,7 @@ from gradharness.checks.shared.runs import (
     differentiated,
     inexact_outputs,
     is_wide,
+    own_outputs,
     precision,
     same_shapes,
     values,
@@ -24,7 +25,7 @@ from gradharness.errors import Unsupported
 from gradharness.guards.recorder import quiet
 from gradharness.leaves import Leaf
 from gradharness.observe import Fetched, RunFailed, blaming, evaluating, fetch
-from gradharness.oracle.comparison import TF32, compare
+from gradharness.oracle.comparison import compare
 from gradharness.oracle.coordinates import mirrored
 from gradharness.oracle.rounding import Arrays, Mismatch, magnitude, mismatch, ulps
 from gradharness.oracle.surface import dot, norm, random_direction
@@ -172,10 +173,6 @@ def _against_float64(
     finite = {path: np.isfinite(y) for path, y in own_outputs(trial).items() if path in own}
     own, wide = ({p: np.where(finite[p], t[p], 0) for p in finite} for t in (own, wide))
     given = [*trial.problem.leaves, *renamed(tangents, "tangent", grad=True)]
-    probe, forward = (
-        probing(trial, given, computation, computation, own),
-        reference(trial).comparison,
-    )
-    coarsest = max(forward.precision if forward else 0, TF32 * (trial.backend.device == "cuda"))
-    tolerance = trial.problem.policy.tolerance
-    return compare(own, wide, precision(trial), coarsest, probe, tolerance).mismatches
+    forward = reference(trial).comparison
+    standard = standard_for(trial, given, computation, computation, own, forward)
+    return compare(own, wide, replace(standard, right_in_float64=lambda: True)).mismatches

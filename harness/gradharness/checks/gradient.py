@@ -3,18 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from gradharness.checks.errors import as_finding
-from gradharness.checks.shared.agreement import compare_gradients, own_outputs
+from gradharness.checks.finite import finite
+from gradharness.checks.shared.agreement import compare_gradients
 from gradharness.checks.shared.blame import blame_rule
-from gradharness.checks.shared.examination import Examination, examine
+from gradharness.checks.shared.diagnosis import diagnosed
+from gradharness.checks.shared.examination import KINK, Examination, examine
 from gradharness.checks.shared.expectation import against_expectation
-from gradharness.checks.shared.nearby import nearby
+from gradharness.checks.shared.nearby import nearby, steeper_than_its_sides
 from gradharness.checks.shared.reference import differences, reference, taken_as_symmetric
 from gradharness.checks.shared.runs import (
     differentiated,
     further_kinds,
     gradients_fit,
     inexact_outputs,
+    own_outputs,
     pulled,
     same_shapes,
     shared,
@@ -22,8 +27,12 @@ from gradharness.checks.shared.runs import (
 )
 from gradharness.cotangents import ONES, Kind
 from gradharness.observe import Observation, RunFailed
+from gradharness.oracle.comparison import Comparison
+from gradharness.oracle.rounding import Arrays
 from gradharness.results import Finding, Remark
 from gradharness.trial import Trial
+
+_MISSHAPEN = "a gradient does not have its input's shape"
 
 
 @shared
@@ -51,8 +60,8 @@ def _gradient(trial: Trial) -> Iterator[Finding | Remark]:
 
 
 def _misshapen(trial: Trial) -> Remark:
-    status = "inconclusive" if "shape" in trial.problem.policy.skip else "skipped"
-    return Remark("gradient", status, "a gradient does not have its input's shape")  # type: ignore[arg-type]
+    unreported = "shape" in trial.problem.policy.skip
+    return Remark("gradient", "inconclusive" if unreported else "skipped", _MISSHAPEN)
 
 
 def _of_nothing(trial: Trial) -> list[Finding | Remark]:
@@ -66,44 +75,46 @@ def _of_nothing(trial: Trial) -> list[Finding | Remark]:
     ]
 
 
-def _against_expectation(trial: Trial) -> Iterator[Finding]:
-    run, subject = pulled(trial, ONES), trial.problem.subject
-    return against_expectation(
-        trial,
-        "gradient",
-        "backward",
-        "the gradient of",
-        values(run.gradients),
-        trial.problem.policy.expect.grad,
-        lambda found, right: compare_gradients(trial, found, right, subject, run.cotangents),
-    )
+def _against_expectation(trial: Trial) -> Iterator[Finding | Remark]:
+    run, problem = pulled(trial, ONES), trial.problem
+    found, expected = values(run.gradients), dict(problem.policy.expect.grad)
+    if "finite" not in problem.policy.skip and any(isinstance(r, Finding) for r in finite(trial)):
+        for path in [p for p in expected if p in found and not np.isfinite(found[p]).all()]:
+            yield Remark("gradient", "skipped", f"the gradient of {path} is not finite")
+            del expected[path]
+
+    def compare(found: Arrays, right: Arrays) -> Comparison:
+        return compare_gradients(trial, found, right, run.cotangents, problem.subject, literal=True)
+
+    what = "the gradient of"
+    yield from against_expectation(trial, "gradient", "backward", what, found, expected, compare)
 
 
 def _against_differences(trial: Trial, moving: frozenset[str]) -> Iterator[Finding | Remark]:
     for path in taken_as_symmetric(trial):
         reason = f"f reads one triangle of {path}, so it was checked as a symmetric matrix"
         yield Remark("gradient", "note", reason)
-    here = _with_every_cotangent(trial, moving)
-    if here.doubt and trial.problem.policy.drawn:
-        yield Remark("gradient", "inconclusive", here.doubt)
-        return
-    if here.doubt and not here.final and (neighbour := nearby(trial)):
-        beside = _with_every_cotangent(neighbour, moving)
-        if not beside.doubt:
-            preface = "f is not smooth at the input" if here.kink else "f is not resolved there"
-            for found in beside.findings:
-                yield replace(
-                    found, message=f"{found.message}\n({preface}: this is just beside it)"
-                )
-            if not beside.findings:
-                status = "note" if here.kink else "inconclusive"
-                reason = f"{here.doubt}; the gradient is right just beside it"
-                yield Remark("gradient", status, reason)  # type: ignore[arg-type]
-            return
-    yield from here.findings
-    yield from (Remark("gradient", "note", note) for note in here.notes)
-    if here.doubt:
-        yield Remark("gradient", "inconclusive", here.doubt)
+    verdict = _with_every_cotangent(trial, moving)
+    if verdict.doubt and not (verdict.final or verdict.findings or trial.problem.policy.drawn):
+        verdict = _just_beside(trial, moving, verdict) or verdict
+    yield from verdict.findings
+    yield from (Remark("gradient", "note", note) for note in verdict.notes)
+    if verdict.doubt:
+        yield Remark("gradient", "inconclusive", verdict.doubt)
+
+
+def _just_beside(trial: Trial, moving: frozenset[str], here: Examination) -> Examination | None:
+    neighbour = nearby(trial)
+    if neighbour is None or (beside := _with_every_cotangent(neighbour, moving)).doubt:
+        return None
+    if beside.findings:
+        where = "\n(just beside the input, where finite differences settle)"
+        return Examination([replace(f, message=f.message + where) for f in beside.findings])
+    if not here.kink:
+        return Examination(doubt=f"{here.doubt} (just beside the input the gradient is right)")
+    if here.doubt == KINK and (steep := steeper_than_its_sides(trial, moving)):
+        return Examination([steep])
+    return Examination(notes=[f"{here.doubt}; the gradient is right just beside it", *beside.notes])
 
 
 def _with_every_cotangent(trial: Trial, moving: frozenset[str]) -> Examination:
@@ -114,7 +125,9 @@ def _with_every_cotangent(trial: Trial, moving: frozenset[str]) -> Examination:
         first = Examination()
     else:
         first = examine(trial, trial.observation, moving)
-    if first.findings or first.doubt:
+    if first.findings:
+        return Examination(diagnosed(trial, differences(trial, moving), first.findings))
+    if first.kink or first.final:
         return first
     for kind in further_kinds(trial):
         try:
@@ -122,8 +135,7 @@ def _with_every_cotangent(trial: Trial, moving: frozenset[str]) -> Examination:
         except RunFailed as failure:
             return _under(kind, [as_finding("gradient", failure, trial)])
         if not gradients_fit(trial, run):
-            message = "a gradient does not have its input's shape"
-            return _under(kind, [trial.finding("gradient", "backward", message)])
+            return _under(kind, [trial.finding("gradient", "backward", _MISSHAPEN)])
         if not looks_right(run) and (found := examine(trial, run, moving).findings):
             return _under(kind, found)
     return first

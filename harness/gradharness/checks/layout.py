@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from gradharness import cotangents
 from gradharness.checks.errors import as_finding
-from gradharness.checks.repeatable import repeatable
+from gradharness.checks.repeatable import repeatable, reproductions
 from gradharness.checks.shared.blame import blame_rule
-from gradharness.checks.shared.runs import pull_back, pulled, values
+from gradharness.checks.shared.runs import identical, pull_back, pulled, values
 from gradharness.checks.shared.variants import departures
 from gradharness.leaves import Leaf
 from gradharness.names import Layout
@@ -20,7 +20,7 @@ from gradharness.trial import Trial
 class _Variant(NamedTuple):
     inputs: Layout | None  # None: as they are
     cotangent: Layout | None
-    of_ones: bool = False
+    constant: bool = False
 
 
 def layout(trial: Trial) -> Iterator[Finding | Remark]:
@@ -63,8 +63,10 @@ def _variants(trial: Trial) -> Iterator[_Variant]:
             yield _Variant(inputs, cotangent)
             if drawn and inputs in ("contiguous", None):
                 return  # The draws themselves go through the inputs' layouts.
-    if _alters("strided", seeds) and not drawn:
-        yield _Variant(None, "broadcast", of_ones=True)
+    # A rule that writes to its cotangent cannot take a broadcast one, and `mutation` says why.
+    written = trial.observation.overwritten.keys() & trial.observation.cotangents.keys()
+    if _alters("strided", seeds) and not drawn and not written:
+        yield _Variant(None, "broadcast", constant=True)
 
 
 def _alters(layout: Layout, leaves: Sequence[Leaf]) -> bool:
@@ -84,7 +86,7 @@ def _laid_out(leaf: Leaf, layout: Layout | None) -> Leaf:
 
 
 def _try(trial: Trial, variant: _Variant) -> list[Finding | Remark]:
-    plain = pulled(trial, cotangents.ONES) if variant.of_ones else trial.observation
+    plain = pulled(trial, cotangents.CONSTANT) if variant.constant else trial.observation
     leaves = [_laid_out(leaf, variant.inputs) for leaf in trial.problem.leaves]
     seeds = {path: _laid_out(leaf, variant.cotangent) for path, leaf in plain.cotangents.items()}
     how = _in_words(variant)
@@ -97,6 +99,9 @@ def _try(trial: Trial, variant: _Variant) -> list[Finding | Remark]:
         found = as_finding("layout", failure, trial)
         return [replace(found, message=f"{how} the backward pass raises {found.message}")]
     outputs, gradients = values(run.outputs), values(run.gradients)
+    if identical(outputs, values(plain.outputs)) and identical(gradients, values(plain.gradients)):
+        reproductions(trial).append("layout")
+        return []
     return list(departures(trial, "layout", plain, outputs, gradients, how, "as given"))
 
 

@@ -48,7 +48,7 @@ def second_order(trial: Trial) -> Iterator[Finding | Remark]:
 
 
 def _in_reverse(derived: Trial) -> list[Finding | Remark]:
-    return list(finite(derived)) or gradient(derived)
+    return finite(derived) or gradient(derived)
 
 
 def _gradient(trial: Trial) -> Problem:

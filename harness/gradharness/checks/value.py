@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import compare_outputs, findings, own_outputs
+from gradharness.checks.shared.agreement import compare_outputs, findings
 from gradharness.checks.shared.expectation import against_expectation
 from gradharness.checks.shared.reference import WAY_OUT, reference
-from gradharness.checks.shared.runs import is_wide, same_shapes
+from gradharness.checks.shared.runs import is_wide, own_outputs, same_shapes
 from gradharness.oracle.rounding import Arrays, Mismatch
 from gradharness.results import Finding, Remark
 from gradharness.trial import Trial
@@ -23,7 +23,7 @@ def value(trial: Trial) -> Iterator[Finding | Remark]:
         "the value of",
         own,
         expected,
-        lambda found, right: compare_outputs(trial, found, right, problem.reference),
+        lambda found, right: compare_outputs(trial, found, right, literal=True),
     )
     if own.keys() <= expected.keys():
         return

@@ -18,6 +18,7 @@ class Gap(NamedTuple):
     bar: float  # the error bar of `right`
     size: float  # of the terms that `found` is the sum of
     step: float  # one at which a plain central difference is good
+    slope: Slope  # of each output
     kinked: bool = False
 
     @property
@@ -52,6 +53,7 @@ class Claim:
             bar=bar,
             size=norm(terms),
             step=step / (8 if self.surface.is_wide else 2),
+            slope=slope,
             kinked=norm(bars[slope.kinked]) > bar / 2,
         )
 

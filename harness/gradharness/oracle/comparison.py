@@ -4,7 +4,8 @@ Most pairs agree to a few units in the last place. For one that does not, the al
 by what rounding is measured to do to each element, so that no tolerance has to be guessed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,21 @@ from gradharness.oracle.surface import FLOAT64
 from gradharness.problem import Tolerance
 
 FLOAT32, TF32, BFLOAT16 = 2.0**-23, 2.0**-10, 2.0**-7
-_SATURATED = 1e-9  # 1 - tanh(x) ** 2 is zero in float32, and too small for float64 to show noise.
+_SATURATED = 3e-8  # 1 - tanh(x) ** 2 is zero in float32, and too small for float64 to show noise.
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What two arrays are held to."""
+
+    precision: float
+    tolerance: Tolerance
+    probe: Probe | None = None
+    coarsest: float = 0.0  # a precision that arithmetic may fall to, if it is seen to
+    known: float = 0.0  # one that it is known to fall to
+    # Whether the very code that gave `found` is right in float64.
+    right_in_float64: Callable[[], bool] = bool
+    literal: bool = False  # `right` is meant for this very point, even if that is on a kink
 
 
 class Comparison(NamedTuple):
@@ -24,80 +39,115 @@ class Comparison(NamedTuple):
     looseness: float  # the largest error that was let pass, relative to the largest element
 
 
-def compare(
-    found: Arrays,
-    right: Arrays,
-    precision: float,
-    coarsest: float,
-    probe: Probe | None,
-    tolerance: Tolerance,
-) -> Comparison:
-    """`coarsest` is the precision that arithmetic may fall to, if it is seen to."""
-    rtol = ulps(precision) if tolerance.rtol is None else tolerance.rtol
-    relative = {path: magnitude(array) for path, array in right.items()}
-    allowed = {}
-    for path, size in relative.items():
-        # A small element is often the difference of typical ones, and as uncertain as they are.
-        typical = ulps(precision) * size.mean() if size.size else 0.0
-        atol = typical + _underflow(found[path]) if tolerance.atol is None else tolerance.atol
-        allowed[path] = size * rtol + atol if right[path].dtype.kind in "fc" else np.zeros(())
+def compare(found: Arrays, right: Arrays, standard: Standard) -> Comparison:
+    precision, tolerance = standard.precision, standard.tolerance
+    allowed = {path: _plain(found[path], right[path], precision, tolerance) for path in right}
     wrong = _mismatches(found, right, allowed)
-    if not wrong or tolerance.atol is not None or probe is None:
-        return Comparison(wrong, precision, rtol)
-    for extra, worked_in in _allowances(found, right, precision, coarsest, probe, allowed):
-        allowed.update({m.path: allowed[m.path] + extra[m.path] for m in wrong})
-        precision = worked_in
+    if not wrong or tolerance.atol is not None or standard.probe is None:
+        return Comparison(wrong, precision, 0.0)
+    largest = max(float(magnitude(array).max(initial=0)) for array in right.values())
+    most = precision**0.5 * (largest or 1) if standard.literal else np.inf
+    for extra, implied in _allowances(found, right, standard, standard.probe, allowed):
+        precision = implied
+        for path in (m.path for m in wrong if _inexact(m.right)):
+            allowed[path] = allowed[path] + np.minimum(extra[path], most)
         if not (wrong := _mismatches(found, {m.path: m.right for m in wrong}, allowed)):
             break
-    largest = max(float(size.max(initial=0)) for size in relative.values())
     error = max(float(_error(found[path], right[path]).max(initial=0)) for path in right)
     return Comparison(wrong, precision, error / largest if largest else 0.0)
 
 
+def within(found: Arrays, right: Arrays, rtol: float, atol: float | None = None) -> bool:
+    return not compare(found, right, Standard(FLOAT64, Tolerance(rtol, atol))).mismatches
+
+
+def _plain(found: HostArray, right: HostArray, precision: float, given: Tolerance) -> HostArray:
+    if not _inexact(right) or not right.size:
+        return np.zeros(())
+    allowed = magnitude(right)
+    rtol = ulps(precision) if given.rtol is None else given.rtol
+    # A small element is often the difference of typical ones, and as uncertain as they are.
+    typical = max(rtol, ulps(precision)) * allowed.mean() + _underflow(found)
+    allowed *= rtol
+    allowed += typical if given.atol is None else given.atol
+    return allowed
+
+
 def _allowances(
-    found: Arrays, right: Arrays, precision: float, coarsest: float, probe: Probe, so_far: Arrays
+    found: Arrays, right: Arrays, standard: Standard, probe: Probe, so_far: Arrays
 ) -> Iterator[tuple[Arrays, float]]:
-    """What else may be allowed, cheapest first. Each costs a few evaluations."""
-    if precision > FLOAT64:
-        flushed = {p: (found[p] == 0) * _SATURATED * (right[p].dtype.kind in "fc") for p in right}
-        yield flushed, precision
+    """What else may be allowed, and the precision that this implies. Most cost a few runs."""
+    precision = standard.precision
+    sizes = {path: magnitude(array) for path, array in right.items()}
+
+    def as_if(coarser: float) -> tuple[Arrays, float]:
+        moved = probe.conditioning(coarser)
+        plain = {p: _plain(found[p], right[p], coarser, Tolerance()) for p in right}
+        return {path: plain[path] + 4 * moved[path] for path in right}, coarser
+
     if probe.right is None:
         return
-    yield {path: 4 * moved for path, moved in probe.conditioning(precision).items()}, precision
+    yield as_if(precision)
     yield {path: 12 * noise for path, noise in probe.cancellation(precision).items()}, precision
-    scatter = probe.scatter(precision)
-    sizes = {path: magnitude(array) for path, array in right.items()}
-    level = max(
-        _typical(scatter[path]) / (_typical(sizes[path]) or np.inf)
-        if _typical(scatter[path]) > _typical(so_far[path]) / 2
-        else 0.0
-        for path in right
-    )
-    limit = max(ulps(coarsest), 16 * ulps(precision))
+    if standard.known > precision:
+        yield as_if(precision := standard.known)
+
+    scatter = probe.scatter(standard.precision)
+    noisy = [path for path in right if _typical(scatter[path]) > _typical(so_far[path]) / 2]
+    level = max((_typical(scatter[p]) / (_typical(sizes[p]) or np.inf) for p in noisy), default=0)
+    limit = max(ulps(standard.coarsest), 16 * ulps(standard.precision))
     yield {p: np.minimum(6 * scatter[p], limit * sizes[p].max(initial=0)) for p in right}, precision
-    coarser = min(next((p for p in (FLOAT32, TF32) if level < p), BFLOAT16), coarsest)
-    if level and coarser > precision:
-        moved = probe.conditioning(coarser)
-        plain = {path: ulps(coarser) * (size + _typical(size)) for path, size in sizes.items()}
-        yield {path: plain[path] + 4 * moved[path] for path in right}, coarser
+    if level and (coarser := min(dtype_class(level), standard.coarsest)) > precision:
+        yield as_if(precision := coarser)
+
+    if standard.precision > FLOAT64 and standard.right_in_float64():
+        yield {path: (found[path] == 0) * _SATURATED for path in right}, precision
+        # Constants that f works out, such as the angles of a rotation, are rounded alike at every
+        # point. That blurs all elements a little, where a fault in one stands out.
+        drift = {p: 64 * _drift(found[p], right[p]) for p in right}
+        most = standard.precision**0.5
+        blur = {p: min(drift[p], most) * (sizes[p] + _mean(sizes[p])) for p in right}
+        yield blur, max(precision, min(max(drift.values()) / 4, most))
+
+
+def dtype_class(precision: float) -> float:
+    """The precision of the finest kind of narrow arithmetic that is at least this coarse."""
+    return next((known for known in (FLOAT32, TF32) if precision <= 2 * known), BFLOAT16)
 
 
 def _mismatches(found: Arrays, right: Arrays, allowed: Arrays) -> list[Mismatch]:
     return [m for path in right if (m := mismatch(path, found[path], right[path], allowed[path]))]
 
 
+def _drift(found: HostArray, right: HostArray) -> float:
+    """The typical relative error."""
+    sizes = magnitude(right)
+    return _median(_error(found, right)[sizes > 0] / sizes[sizes > 0]) if _inexact(right) else 0.0
+
+
+def _inexact(array: HostArray) -> bool:
+    return array.dtype.kind in "fc"
+
+
 def _error(found: HostArray, right: HostArray) -> HostArray:
-    return magnitude(found - right) if right.dtype.kind in "fc" else np.zeros(())
+    return magnitude(np.asarray(found - right)) if _inexact(right) else np.zeros(())
+
+
+def _mean(sizes: HostArray) -> float:
+    return float(sizes.mean()) if sizes.size else 0.0
+
+
+def _median(sizes: HostArray) -> float:
+    return float(np.median(sizes)) if sizes.size else 0.0
 
 
 def _typical(sizes: HostArray) -> float:
-    positive = np.asarray(sizes)[sizes > 0]
-    return float(np.median(positive)) if positive.size else 0.0
+    return _median(np.asarray(sizes)[sizes > 0])
 
 
 def _underflow(array: HostArray) -> float:
     """Devices flush what is smaller to zero. In float16, subnormal numbers are everyday values."""
-    if array.dtype.kind not in "fc":
+    if not _inexact(array):
         return 0.0
     limits = np.finfo(array.dtype)
     return 8 * float(limits.smallest_subnormal if limits.bits == 16 else limits.smallest_normal)

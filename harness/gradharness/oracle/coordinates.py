@@ -16,6 +16,7 @@ from gradharness.dtypes import HostArray, is_complex, round_to
 from gradharness.leaves import Leaf
 
 Vector: TypeAlias = npt.NDArray[np.float64]
+Mask: TypeAlias = npt.NDArray[np.bool_]
 Index: TypeAlias = tuple[int, ...]
 
 MIRRORED = ("symmetric", "spd")

@@ -55,7 +55,8 @@ def stair_width(claim: Claim, direction: Vector, gap: Gap) -> float | None:
 
     That is what rounding inside f looks like. On one stair the slope is sharp, but is not f's.
     """
-    if abs(claim.measured(direction, _BFLOAT16) - gap.right) < gap.error / 4:
+    longer = (claim.measured(direction, step) for step in (_BFLOAT16, _BFLOAT16 / 32))
+    if all(abs(slope - gap.right) < gap.error / 4 for slope in longer):
         return None
     ahead = _jump(claim, direction, gap.right, gap)
     behind = ahead and _jump(claim, -direction, -gap.right, gap)

@@ -73,10 +73,11 @@ class Probe:
 
     def conditioning(self, precision: float) -> Arrays:
         """How far the exact result moves when the inputs move by a few units in the last place."""
+        # Between two sides, and not from the point itself, where a faulty gradient may be singular.
+        steps = 2 * precision, -2 * precision
         moved = [
-            self._combine(self._exact_at(space, step * direction, 0), (1, -1))
+            self._combine(self._exact_at(space, *(s * direction for s in steps)), (1 / 2, -1 / 2))
             for space, direction in self._directions(_SHAKES, wide=True)
-            for step in (2 * precision, -2 * precision)
         ]
         return self._largest(moved)
 
@@ -87,12 +88,16 @@ class Probe:
                 self._exact_at(space, *(k * _WHISKER * direction for k in range(-2, 3))),
                 (1 / 8, -4 / 8, 6 / 8, -4 / 8, 1 / 8),
             )
-            for space, direction in self._directions(2, wide=True)
+            for space, direction in self._directions(3, wide=True)
         ]
         largest = max(magnitude(right).max(initial=1) for right in (self.right or {}).values())
-        # Anything larger is a kink or a narrow dtype inside, and those do not scale.
+        # Anything larger comes from float32 inside, which does not scale, or else from a kink.
         return {
-            path: np.where(noise < 1e-11 * largest, noise * precision / FLOAT64, 0)
+            path: np.where(
+                noise < 1e-11 * largest,
+                noise * precision / FLOAT64,
+                noise * (noise < 1e-6 * largest),
+            )
             for path, noise in self._largest(fourth_differences).items()
         }
 
@@ -120,9 +125,9 @@ class Probe:
         scale = np.where(space.point == 0, 0, space.scale(0))  # A zero is exact in every dtype.
         return ((space, random_direction(rng, scale)) for _ in range(count))
 
-    def _exact_at(self, space: Coordinates, *moves: Vector | float) -> list[Arrays | None]:
+    def _exact_at(self, space: Coordinates, *moves: Vector) -> list[Arrays | None]:
         return [
-            self.exact(space.leaves_at(space.point + move)) if np.any(move) else self.right
+            self.exact(space.leaves_at(space.point + move)) if move.any() else self.right
             for move in moves
         ]
 

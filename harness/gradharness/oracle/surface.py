@@ -1,17 +1,18 @@
 """Slopes of a function along a direction, each with an error bar."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from gradharness.oracle.coordinates import Vector
+from gradharness.oracle.coordinates import Mask, Vector
 
 FLOAT64 = 2.0**-52
 _LONGEST_STEP = 0.25
+_SHARP_ENOUGH = 1e-3
 _KINK_MARGIN = 100  # Kinks can nearly cancel in the second difference, yet add up in the first.
 
 
@@ -21,7 +22,15 @@ class Slope(NamedTuple):
     value: Vector
     bar: Vector
     step: Vector  # where each output was best resolved
-    kinked: np.typing.NDArray[np.bool_]  # whose left and right slopes differ
+    kinked: Mask  # whose left and right slopes differ
+
+
+class _Rung(NamedTuple):
+    step: float
+    value: Vector
+    bar: Vector
+    kink: Vector  # half the gap between the left and the right slope
+    steady: Mask  # whether that is as at the rung below, which noise and curvature never are
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,11 @@ class Surface:
     def secant(self, direction: Vector, step: float) -> Vector:
         return (self.at(direction, step) - self.at(direction, -step)) / (2 * step)
 
+    def unrefined(self, secant: Vector, step: float) -> Slope:
+        """One central difference as a slope, with rounding as the only error that is known."""
+        shape = secant.shape
+        return Slope(secant, self.noise / step, np.broadcast_to(step, shape), np.zeros(shape, bool))
+
     def ladder(self) -> list[float]:
         """Every step worth trying, finest first. Powers of two, so that taking one is exact."""
         finest = math.floor(math.log2(self.epsilon) * 2 / 3)
@@ -61,41 +75,60 @@ class Surface:
         return [2.0**exponent for exponent in reversed(exponents)]
 
     def slope(self, direction: Vector, steps: Sequence[float] | None = None) -> Slope:
-        """Richardson extrapolation up a ladder of steps, keeping the best rung for each output.
+        """The best rung of a ladder of steps, for each output.
 
-        Going up, a longer step is trusted only if it agrees with what the finer ones found, and
-        whatever scatter those showed is taken for noise that the longer one suffers too.
+        Going up, a longer step is trusted only if it agrees with what the finer ones found.
         """
-        steps = steps or self.ladder()
-        ratio, size = steps[1] / steps[0], self.y.size
-        best = Slope(np.zeros(size), np.full(size, np.inf), np.ones(size), np.zeros(size, bool))
-        scatter, climbing = np.zeros(size), np.ones(size, bool)
+        size = self.y.size
+        best, moving = _unknown(size), _unknown(size)
+        climbing, was_steady = np.ones(size, bool), np.zeros(size, bool)
+        for rung in self._rungs(direction, steps or self.ladder()):
+            agreeing = np.abs(rung.value - best.value) <= rung.bar + best.bar
+            _keep_sharper(best, rung, climbing & agreeing)
+            _keep_sharper(moving, rung, climbing & (rung.value != 0))
+            # In few bits, two rungs in a row can agree by chance.
+            kinked = rung.steady if self.is_wide else rung.steady & was_steady
+            on_kink = climbing & kinked & (best.bar > rung.kink)  # Else it is only nearby.
+            best.kinked[on_kink] = True
+            best.bar[on_kink] = _KINK_MARGIN * rung.kink[on_kink]
+            climbing, was_steady = climbing & ~kinked, rung.steady
+        # An output that stands still at the finer steps, and then has a sharp slope, was rounded.
+        still = (best.value == 0) & ~best.kinked & (moving.bar < np.inf)
+        if (still & (moving.bar < np.abs(moving.value) * _SHARP_ENOUGH)).any():
+            return Slope(*(np.where(still, *pair) for pair in zip(moving, best, strict=True)))
+        return best
+
+    def _rungs(self, direction: Vector, steps: Sequence[float]) -> Iterator[_Rung]:
+        """Richardson extrapolation. The scatter of finer rungs is noise that longer ones share."""
+        ratio, scatter = steps[1] / steps[0], np.zeros(self.y.size)
         odd, even = self._differences(direction, steps[0])
         finer: tuple[Vector, Vector] | None = None
         for step in steps[:-1]:
             next_odd, next_even = self._differences(direction, step * ratio)
             value = odd + (odd - next_odd) / (ratio**2 - 1)
-            kink = even + (even - next_even) / (ratio - 1)  # Curvature cancels; a kink stays.
+            bend = even + (even - next_even) / (ratio - 1)  # Curvature cancels; a kink stays.
             if finer is not None:
-                change, floor = np.abs(value - finer[0]), self.noise / step
-                kinked = (np.abs(kink - finer[1]) < np.abs(kink) / 32) & (np.abs(kink) > 16 * floor)
+                change, kink, floor = np.abs(value - finer[0]), np.abs(bend), self.noise / step
                 scatter = np.fmax(scatter, np.where(change < np.inf, change * step / ratio, 0))
-                bar = 2 * (change + np.abs(kink) + floor) + 4 * scatter / step
-                better = climbing & (bar < best.bar) & (abs(value - best.value) <= bar + best.bar)
-                for kept, new in ((best.value, value), (best.bar, bar), (best.step, step)):
-                    np.copyto(kept, new, where=better)
-                # If a finer step was sharper than the kink, the kink is only nearby.
-                on_kink = climbing & kinked & (best.bar > np.abs(kink))
-                best.kinked[on_kink] = True
-                best.bar[on_kink] = _KINK_MARGIN * np.abs(kink[on_kink])
-                climbing &= ~kinked
-            finer, odd, even = (value, kink), next_odd, next_even
-        return best
+                bar = 2 * (change + kink + floor) + 4 * scatter / step
+                steady = (np.abs(bend - finer[1]) < kink / 32) & (kink > 16 * floor)
+                yield _Rung(step, value, bar, kink, steady)
+            finer, odd, even = (value, bend), next_odd, next_even
 
     def _differences(self, direction: Vector, step: float) -> tuple[Vector, Vector]:
         """The mean of the two one-sided slopes, and half the gap between them."""
         ahead, behind = self.at(direction, step) - self.y, self.at(direction, -step) - self.y
         return (ahead - behind) / (2 * step), (ahead + behind) / (2 * step)
+
+
+def _unknown(size: int) -> Slope:
+    return Slope(np.zeros(size), np.full(size, np.inf), np.ones(size), np.zeros(size, bool))
+
+
+def _keep_sharper(slope: Slope, rung: _Rung, where: Mask) -> None:
+    sharper = where & (rung.bar < slope.bar)
+    for kept, new in ((slope.value, rung.value), (slope.bar, rung.bar), (slope.step, rung.step)):
+        np.copyto(kept, new, where=sharper)
 
 
 def around(step: float) -> list[float]:

@@ -1,5 +1,6 @@
 """After a wrong verdict: the right gradient of the elements around the fault, one by one."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,41 +14,47 @@ from gradharness.oracle.surface import norm, shortened
 from gradharness.oracle.verify import Verdict
 from gradharness.oracle.wording import window
 
-_WHOLE = 64  # A leaf this small is measured in full.
-_SIDE = 3
+_MANY, _FEW = 144, 9  # elements of a leaf to measure, at four evaluations each
+_CHEAP = 2000  # coordinates, up to which an evaluation is taken to be
 _LEAVES = 3
 
 
-def faults(verdict: Verdict, space: Coordinates, scale: Vector) -> Iterator[Mismatch]:
+def faults(
+    verdict: Verdict, space: Coordinates, scale: Vector, *, brief: bool
+) -> Iterator[Mismatch]:
     """The leaf of the verdict's coordinate first, then a few others that are wrong."""
     if verdict.coordinate is None:
         return
     claim, gap = verdict.claim, verdict.gap
+    cheap = scale.size <= _CHEAP and claim.surface.is_wide and not brief
+    count = _MANY if cheap else _FEW
     blamed, _ = space.element(verdict.coordinate)
-    if first := _survey(verdict, space, scale):
+    if first := _survey(verdict, space, scale, count):
         yield first
     others = [] if verdict.alone or not first else [x for x in space.moving if x is not blamed]
-    named = 1
+    named, count = 1, min(count, _MANY // 4)
     for leaf in others:
         direction = only(verdict.direction, space.spans[leaf.path])
         residual = claim.residual(direction, gap.step) if direction.any() else 0.0
         if abs(residual) > gap.bar + claim.rtol * gap.size:
             part = gap._replace(right=gap.found + residual)
             coordinate, alone = worst_coordinate(claim, direction, part)
-            if other := _survey(replace(verdict, coordinate=coordinate, alone=alone), space, scale):
+            if other := _survey(
+                replace(verdict, coordinate=coordinate, alone=alone), space, scale, count
+            ):
                 yield other
                 named += 1
         if named == _LEAVES:
             break
 
 
-def _survey(verdict: Verdict, space: Coordinates, scale: Vector) -> Mismatch | None:
+def _survey(verdict: Verdict, space: Coordinates, scale: Vector, count: int) -> Mismatch | None:
     assert verdict.coordinate is not None
     claim, step = verdict.claim, verdict.gap.step
     leaf, centre = space.element(verdict.coordinate)
     found = space.part(claim.gradient, leaf)
     right, allowed = np.full(found.shape, np.nan, found.dtype), np.full(found.shape, np.nan)
-    for index in _chosen(leaf, centre, verdict.alone):
+    for index in _chosen(leaf, centre, verdict.alone, count):
         parts, bars = [], []
         for coordinate in space.of_element(leaf, index):
             length = abs(verdict.direction[coordinate]) or scale[coordinate]
@@ -79,12 +86,12 @@ def _partial(verdict: Verdict, unit: Vector, step: float) -> tuple[float, float]
     return value, 4 * (abs(float(claim.cotangent @ far) - value) + noise)
 
 
-def _chosen(leaf: Leaf, centre: Index, alone: bool) -> list[Index]:
+def _chosen(leaf: Leaf, centre: Index, alone: bool, count: int) -> list[Index]:
     shape = leaf.value.shape
-    if leaf.value.size <= _WHOLE:
+    if leaf.value.size <= count:
         return list(np.ndindex(shape))
     if alone:
         return [centre]
-    spans = window(shape, centre, _SIDE if len(shape) > 1 else _SIDE**2)
+    spans = window(shape, centre, math.isqrt(count) if len(shape) > 1 else count)
     offsets = np.ndindex(*(span.stop - span.start for span in spans))
     return [tuple(s.start + i for s, i in zip(spans, offset, strict=True)) for offset in offsets]

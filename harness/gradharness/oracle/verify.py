@@ -20,6 +20,7 @@ SHARP = 1e-7  # Agreement this close, relative to the slope's terms, needs no er
 COARSEST = 1e-3  # With a wider error bar than this, agreement is not a pass.
 _NEGLIGIBLE = 1e-11  # Beside the largest entry, an error this small is float64's own rounding.
 _SMALLEST_FAULT = 1e-3  # The rounds go on until an entry that is off by this much would show.
+_SHORTEST_GLANCE, _LONGEST_GLANCE = 2.0**-22, 2.0**-14
 _ROUNDS = 4
 _LEAVES_TRIED_ALONE = 8
 
@@ -51,8 +52,11 @@ def verify(claim: Claim, space: Coordinates, scale: Vector, rng: np.random.Gener
     verdict, before = first, math.inf
     for _ in range(_ROUNDS - 1):
         resolved = verdict.gap.error + verdict.gap.bar
-        small = np.flatnonzero(weights < resolved / _SMALLEST_FAULT)
-        if not 0 < negligible < resolved < before / 10 or not scale[small].any():
+        # A single output is as noisy along any direction; several are not, as some stay still.
+        floor = norm(claim.noise) * 10 / _LONGEST_GLANCE if claim.noise.size == 1 else 0.0
+        if not 0 < max(negligible, floor) < resolved < before / 10:
+            break
+        if not scale[small := np.flatnonzero(weights < resolved / _SMALLEST_FAULT)].any():
             break
         verdict, before = later.judge(only(scale, small)), resolved
         if verdict.answer == "wrong":
@@ -98,12 +102,17 @@ class _Round:
             verdict = self._along(direction, scale)
             if verdict.claim is not self.claim:
                 return verdict
-            if verdict.answer in ("wrong", "kink") or self._is_sharp(verdict.gap):
+            if verdict.answer in ("wrong", "kink") or self._is_enough(verdict):
                 return verdict
             verdicts.append(verdict)
-            if self.negligible and math.isfinite(verdict.gap.bar) and self.claim.surface.is_wide:
-                break
         return min(verdicts, key=lambda v: (v.answer != "right", v.resolution))
+
+    def _is_enough(self, verdict: Verdict) -> bool:
+        """Whether another direction could add nothing: it is resolved sharply, or f is flat."""
+        gap = verdict.gap
+        if self.negligible:
+            return math.isfinite(gap.bar)
+        return verdict.answer == "right" and not 10 * SHARP * gap.size < gap.bar < gap.size
 
     def _directions(self, scale: Vector) -> Iterator[Vector]:
         """Further ones are drawn only while none has settled the matter."""
@@ -113,49 +122,55 @@ class _Round:
             yield random_direction(self.rng, self.space.scale(least) * (scale > 0))
 
     def _along(self, direction: Vector, scale: Vector) -> Verdict:
-        gap = self._gap(direction)
-        if self._is_suspect(gap):
-            if verdict := self._investigate(direction, gap, scale):
-                return verdict
-        elif self._is_resolved(gap) and not self._is_sharp(gap) and not self.negligible:
+        for gap in self._gaps(direction):
+            suspicion = self._investigate(direction, gap, scale) if self._is_suspect(gap) else None
+            if (
+                suspicion is None
+                or suspicion.answer != "unsure"
+                or suspicion.claim is not self.claim
+            ):
+                break
+        if suspicion is None and 10 * SHARP * gap.size < gap.bar < gap.size and not self.negligible:
             # Errors of one sign, as from a constant factor, add up along the gradient's own signs.
             uphill = np.copysign(direction, self.claim.gradient)
-            coherent = self._gap(uphill)
+            coherent = self.claim.gap(uphill, self.claim.surface.slope(uphill))
             coherent = coherent._replace(size=max(coherent.size, abs(coherent.found)))
-            if self._is_suspect(coherent) and (found := self._investigate(uphill, coherent, scale)):
-                return found
+            if self._is_suspect(coherent):
+                suspicion = self._investigate(uphill, coherent, scale)
+        if suspicion is not None:
+            return suspicion
         if self._is_resolved(gap):
             return Verdict("right", self.claim, direction, gap)
         return Verdict("kink" if gap.kinked else "unsure", self.claim, direction, gap)
 
-    def _gap(self, direction: Vector) -> Gap:
-        """By the cheapest means that settles it: two evaluations, then eight, then the ladder."""
+    def _gaps(self, direction: Vector) -> Iterator[Gap]:
+        """Measurements that may settle it, cheapest first: two evaluations, eight, the ladder."""
         claim = self.claim
         if claim.surface.is_wide:
             glance = self._glance(direction)
             if self._is_sharp(glance):
-                return glance
+                yield glance
             gap = claim.gap(direction, claim.surface.slope(direction, around(glance.step)))
             if self._is_sharp(gap) or gap.error > 100 * gap.bar:
-                return gap
-        return claim.gap(direction, claim.surface.slope(direction))
+                yield gap
+        yield claim.gap(direction, claim.surface.slope(direction))
 
     def _glance(self, direction: Vector) -> Gap:
         """One central difference, at a step just long enough to rise above rounding."""
         claim, surface = self.claim, self.claim.surface
         terms = claim.gradient * direction
         found, size, noise = float(terms.sum()), norm(terms), norm(claim.noise)
-        wanted = noise / (size * SHARP / 50) if size else 0.0
-        step = 2.0 ** min(max(math.frexp(wanted)[1], -22), -14) if wanted else 2.0**-18
+        wanted = min(noise / size * 50 / SHARP, 1) if size else _LONGEST_GLANCE
+        step = min(max(2.0 ** math.frexp(wanted)[1], _SHORTEST_GLANCE), _LONGEST_GLANCE)
         ahead, behind = surface.at(direction, step), surface.at(direction, -step)
-        change = ahead - behind
-        if self.negligible:
-            noise = norm(claim.noise[change != 0])  # Outputs that never moved add none.
-        rise = dot(claim.cotangent, change)
-        bend = rise + 2 * dot(claim.cotangent, np.subtract(behind, surface.y, out=change))
+        slope = surface.unrefined((ahead - behind) / (2 * step), step)
+        right = dot(claim.cotangent, slope.value)
+        if self.negligible:  # Outputs that never moved add no noise.
+            return Gap(right, found, norm(claim.noise[ahead != behind]) / step, size, step, slope)
         # A central difference can agree with a subgradient; the bend gives the kink away.
-        straight = abs(bend) / (2 * step) <= 64 * step * size + 8 * noise / step + self.negligible
-        return Gap(rise / (2 * step), found, noise / step if straight else math.inf, size, step)
+        bend = right + dot(claim.cotangent, behind - surface.y) / step
+        straight = abs(bend) <= 64 * step * size + 8 * noise / step
+        return Gap(right, found, noise / step if straight else math.inf, size, step, slope)
 
     def _is_sharp(self, gap: Gap) -> bool:
         if self.negligible:  # The small entries are checked as far as rounding lets them be.
@@ -170,7 +185,7 @@ class _Round:
         return self.claim.surface.is_wide and not gap.kinked and gap.bar <= flat
 
     def _is_suspect(self, gap: Gap) -> bool:
-        return gap.error > gap.bar + SHARP * gap.size + self.negligible
+        return not self._is_sharp(gap) and gap.error > gap.bar + SHARP * gap.size + self.negligible
 
     def _investigate(self, direction: Vector, gap: Gap, scale: Vector) -> Verdict | None:
         """None if the error is within tolerance. A fault must survive every innocent reading."""
@@ -188,12 +203,15 @@ class _Round:
             return None
         if single.kinked or not slopes_add_up(claim, coordinate, scale, single, self.rng):
             return Verdict("kink", claim, direction, gap._replace(kinked=True))
+        doubt = Verdict("unsure", claim, direction, gap._replace(bar=gap.error))
+        if not confirmed and single.error + single.bar < gap.error / np.count_nonzero(direction):
+            return doubt  # Were the whole error real, its largest share would be plain to see.
         width = self._stairs(unit, single)
         if width is None:
             return Verdict("wrong", claim, direction, gap, coordinate, alone)
         if self.negligible or width <= 2 * surface.epsilon:
-            return Verdict("unsure", claim, direction, gap._replace(bar=gap.error))
-        narrow = replace(surface, epsilon=width)
+            return doubt
+        narrow = replace(surface, epsilon=2 * width)
         coarser = replace(
             claim, surface=narrow, rtol=max(claim.rtol, 4 * width), rounding=4 * width
         )
@@ -203,7 +221,7 @@ class _Round:
         claim, surface = self.claim, self.claim.surface
         if surface.is_wide and gap.step < 2**-8:
             single = claim.gap(unit, surface.slope(unit, around(8 * gap.step)))
-            if single.error > 16 * single.bar:
+            if single.right and single.error > 16 * single.bar:
                 return single
         return claim.gap(unit, surface.slope(unit))
 

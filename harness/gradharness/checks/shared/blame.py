@@ -9,7 +9,9 @@ from gradharness.trial import Trial
 
 
 def blame_rule(trial: Trial, found: Finding) -> Finding:
-    sites = getattr(trial.recorder, "rule_sites", [])
+    sites, site = trial.recorder.rule_sites, trial.problem.subject.site
+    if (found.file, found.line) != (site or (None, None)):
+        return found  # It has a line of its own, where something was raised.
     if len(sites) > 1:
         lines = ", ".join(f"{Path(site.file).name}:{site.line}" for site in sites[:8])
         return replace(found, message=f"{found.message}\nhand-written rules that ran: {lines}")

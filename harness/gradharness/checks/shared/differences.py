@@ -1,5 +1,6 @@
 """Finite differences of one of a trial's functions: the bridge from leaves to the oracle."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +10,7 @@ import numpy as np
 from gradharness.checks.shared.runs import (
     inexact_outputs,
     is_wide,
+    learnt_precisions,
     outputs_of,
     precision,
     same_shapes,
@@ -17,14 +19,16 @@ from gradharness.dtypes import HostArray, is_complex
 from gradharness.leaves import Leaf
 from gradharness.observe import RunFailed
 from gradharness.oracle.claim import Claim
+from gradharness.oracle.comparison import dtype_class
 from gradharness.oracle.coordinates import Coordinates, Vector, as_vector
 from gradharness.oracle.rounding import Arrays, precision_of
-from gradharness.oracle.surface import FLOAT64, Slope, Surface, dot, norm, random_direction
-from gradharness.oracle.verify import SHARP, Verdict, verify
+from gradharness.oracle.surface import FLOAT64, Slope, Surface, norm, random_direction
+from gradharness.oracle.verify import COARSEST, SHARP, Verdict, verify
 from gradharness.problem import Function
 from gradharness.trial import Trial
 
-_SAMPLE_STEP = 2.0**-21
+_SAMPLE_STEP = 2.0**-20
+_FLOAT32_ROUNDING = 2e-6
 
 
 class Differences:
@@ -41,6 +45,7 @@ class Differences:
         self._trial, self._function, self._outputs = trial, function, outputs
         self._inexact = inexact_outputs(trial)
         self._rng = np.random.default_rng([trial.problem.policy.seed, 4])
+        self._verified: Verdict | None = None
         self.space = Coordinates(leaves, moving)
         self.scale = self.space.scale()
         y = self._flat(outputs)
@@ -97,6 +102,8 @@ class Differences:
         """
         rtol = max(rtol, 4 * self.surface.epsilon)
         claim, scale = self.claim(seeds, gradients, rtol), self.scale
+        if self._verified and self._agrees(claim, SHARP):
+            return self._verified  # Its slopes serve for any cotangent.
         if rounded or not self.surface.is_wide:
             claim = replace(claim, rounding=rtol)
         if not (finite := np.isfinite(claim.gradient)).all():
@@ -105,26 +112,39 @@ class Differences:
         if not self.surface.y.size or not scale.any():
             return None
         verdict = verify(claim, self.space, scale, self._rng)
-        self.surface = verdict.claim.surface  # It may have turned out to be narrow.
+        if verdict.claim.surface is not self.surface:
+            self.surface = verdict.claim.surface
+            learnt_precisions(self._trial).append(dtype_class(self.surface.epsilon))
+        if verdict.answer == "right" and not self._verified and finite.all():
+            self._verified = verdict
         return verdict
+
+    def agrees(self, seeds: Mapping[str, Leaf], gradients: Arrays) -> bool:
+        """A first look, along a direction that is measured only once. False proves nothing."""
+        rtol = SHARP if precision(self._trial) == FLOAT64 else _FLOAT32_ROUNDING
+        return self._agrees(self.claim(seeds, gradients, rtol), rtol)
+
+    def _agrees(self, claim: Claim, rtol: float) -> bool:
+        if not claim.cotangent.any():
+            return not claim.gradient.any()
+        known = self._verified
+        direction, slope = (known.direction, known.gap.slope) if known else self._sample
+        claimed, measured = claim.gradient * direction, claim.cotangent * slope.value
+        error, size = abs(claimed.sum() - measured.sum()), norm(claimed) + norm(measured)
+        bar = norm(claim.cotangent * slope.bar)
+        # Where the cotangent picks outputs that are flat, the others set the scale.
+        typical = norm(claim.cotangent) * norm(slope.value) / math.sqrt(slope.value.size)
+        size = (
+            max(size, typical / 4)
+            if claim.cotangent.size > np.count_nonzero(claim.cotangent)
+            else size
+        )
+        widest = (COARSEST if known else _FLOAT32_ROUNDING) * size
+        return bool(error <= bar + min(rtol, claim.rtol) * size < math.inf and bar <= widest)
 
     @cached_property
     def _sample(self) -> tuple[Vector, Slope]:
         surface, direction = self.surface, random_direction(self._rng, self.scale)
         if not surface.is_wide:
             return direction, surface.slope(direction)
-        secant, unknown = surface.secant(direction, _SAMPLE_STEP), np.empty(0)
-        return direction, Slope(secant, surface.noise / _SAMPLE_STEP, unknown, unknown > 0)
-
-    def agrees(self, seeds: Mapping[str, Leaf], gradients: Arrays) -> bool:
-        """A first look, which costs no evaluation after the first two. False proves nothing."""
-        claim = self.claim(seeds, gradients, SHARP if precision(self._trial) == FLOAT64 else 4e-6)
-        if not claim.cotangent.any():
-            return not claim.gradient.any()
-        direction, slope = self._sample
-        claimed, measured = claim.gradient * direction, claim.cotangent * slope.value
-        error = abs(claimed.sum() - measured.sum())
-        size, bar = norm(claimed) + norm(measured), norm(claim.cotangent * slope.bar)
-        if not self.surface.is_wide:
-            return bool(error <= bar + claim.rtol * size <= 1e-3 * size)
-        return bool(error + bar <= min(claim.rtol, 4e-6) * size) and dot(claimed, claimed) < np.inf
+        return direction, surface.unrefined(surface.secant(direction, _SAMPLE_STEP), _SAMPLE_STEP)

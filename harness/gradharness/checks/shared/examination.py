@@ -10,33 +10,35 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import (
-    compare_gradients,
-    findings,
-    own_outputs,
-    wide_pull_back,
-)
+from gradharness.checks.shared.agreement import compare_gradients, findings
 from gradharness.checks.shared.differences import Differences
 from gradharness.checks.shared.reference import WAY_OUT, differences, reference
 from gradharness.checks.shared.runs import (
     gradients_fit,
     is_wide,
+    learnt_precisions,
+    own_outputs,
     precision,
+    pull_back,
+    pulled,
     same_shapes,
     values,
 )
+from gradharness.checks.shared.wide import is_exact_in_float64, wide_pull_back
+from gradharness.cotangents import ONES
 from gradharness.errors import Unsupported
 from gradharness.observe import Observation, RunFailed
-from gradharness.oracle.comparison import compare
+from gradharness.oracle.comparison import within
 from gradharness.oracle.coordinates import within_domain
-from gradharness.oracle.rounding import Arrays, ulps
-from gradharness.oracle.surface import FLOAT64
+from gradharness.oracle.rounding import Arrays, Mismatch, ulps
+from gradharness.oracle.surface import FLOAT64, norm
 from gradharness.oracle.survey import faults
 from gradharness.oracle.verify import SHARP, Verdict
-from gradharness.problem import Function, Tolerance
+from gradharness.problem import Function
 from gradharness.results import Finding
 from gradharness.trial import Trial
 
+KINK = "f has a kink at the input"
 _WORTH_A_NOTE = 1e-5
 
 
@@ -58,9 +60,10 @@ def examine(trial: Trial, run: Observation, moving: frozenset[str]) -> Examinati
         rtol = SHARP if precision(trial) == FLOAT64 else 1e-6
         verdict = probe.verify(run.cotangents, gradients, rtol)
         if verdict and verdict.answer == "right":
-            return _hold_to(trial, run, probe, function, gradients, verdict)
-        if function is subject:
-            return _told(trial, probe, verdict)
+            if held := _hold_to(trial, run, probe, function, gradients, verdict):
+                return held
+        elif function is subject and not _is_narrow_rule(trial, run, probe, gradients, verdict):
+            return _told(trial, run, probe, verdict)
     return _on_its_own(trial, run, probe)
 
 
@@ -69,8 +72,8 @@ def _float64_gradients(trial: Trial, run: Observation) -> Iterator[tuple[Functio
     if not is_wide(basis.leaves):
         return
     functions = list(dict.fromkeys([subject, basis.function]))
-    if trial.problem.policy.drawn and not is_wide(trial.problem.leaves):
-        functions.reverse()  # The subject may need compiling for float64.
+    if _reference_goes_first(trial):
+        functions.reverse()
     own = values(run.gradients)
     for function in functions:
         try:
@@ -80,18 +83,37 @@ def _float64_gradients(trial: Trial, run: Observation) -> Iterator[tuple[Functio
         gradients = values(wide.gradients)
         if not gradients_fit(trial, wide) or _loses_elements(own, gradients):
             continue
-        if function is basis.function or _is_as_exact(values(wide.outputs), basis.outputs):
+        if function is basis.function or is_exact_in_float64(trial):
             yield function, gradients
+
+
+def _reference_goes_first(trial: Trial) -> bool:
+    """On a draw, since the subject may have to be compiled again for float64."""
+    return trial.problem.policy.drawn and not is_wide(trial.problem.leaves)
+
+
+def _is_narrow_rule(
+    trial: Trial, run: Observation, probe: Differences, wide: Arrays, verdict: Verdict | None
+) -> bool:
+    """A rule that works in float32 whatever it is given is no worse than a float32 input."""
+    if not verdict or verdict.answer != "wrong" or is_wide(trial.problem.leaves):
+        return False
+    space = probe.space
+    if verdict.gap.error > 1e-4 * norm(verdict.claim.gradient * probe.scale):
+        return False
+    whisker = space.leaves_at(space.point * (1 + 2.0**-40))
+    nudged = values(pull_back(trial, trial.problem.subject, whisker, run.cotangents).gradients)
+    leaf, _ = space.element(verdict.coordinate or 0)
+    if (nudged[leaf.path] != wide[leaf.path]).mean() > 0.01:
+        return False
+    stride = space.leaves_at(space.point * (1 + 2.0**-16))
+    moved = values(pull_back(trial, trial.problem.subject, stride, run.cotangents).gradients)
+    return bool((moved[leaf.path] != wide[leaf.path]).mean() > 0.25)
 
 
 def _loses_elements(own: Arrays, other: Arrays) -> bool:
     spoilt = [path for path, gradient in other.items() if not np.isfinite(gradient).all()]
     return any((np.isfinite(own[path]) & ~np.isfinite(other[path])).any() for path in spoilt)
-
-
-def _is_as_exact(outputs: Arrays, right: Arrays) -> bool:
-    close = Tolerance(rtol=1e-9)
-    return same_shapes(outputs, right) and not compare(outputs, right, FLOAT64, 0, None, close)[0]
 
 
 def _hold_to(
@@ -101,7 +123,8 @@ def _hold_to(
     function: Function,
     verified: Arrays,
     verdict: Verdict,
-) -> Examination:
+) -> Examination | None:
+    """None if the subject's own float64 gradient is still to come, and is the fairer measure."""
     basis, subject, own = reference(trial), trial.problem.subject, values(run.gradients)
     notes = _notes(trial, run, verdict)
     if function is subject and is_wide(trial.problem.leaves):
@@ -118,14 +141,20 @@ def _hold_to(
                 np.where(finite, gradient, 0),
                 np.where(finite, right[path], 0),
             )
-    forward = 0.0 if basis.comparison.mismatches else basis.comparison.precision
-    comparison = compare_gradients(trial, found, right, function, run.cotangents, forward)
+    comparison = compare_gradients(
+        trial, found, right, run.cotangents, function, basis.comparison, verified=True
+    )
+    if (
+        comparison.mismatches
+        and function is not subject
+        and _reference_goes_first(trial)
+        and is_exact_in_float64(trial)
+    ):
+        return None
     if comparison.mismatches:
         source = "the verified float64 gradient is"
-        wrong = comparison.mismatches
-        return Examination(
-            [*findings(trial, "gradient", "backward", wrong, "the gradient of", source)]
-        )
+        return Examination(_findings(trial, run, comparison.mismatches, source))
+    learnt_precisions(trial).append(comparison.precision)
     if comparison.looseness > 0.25 and verdict.gap.size > 1e3 * verdict.gap.bar:
         doubt = f"rounding alone moves the gradient by {comparison.looseness:.0%} in this dtype"
         if function is not subject:
@@ -157,7 +186,7 @@ def _on_its_own(trial: Trial, run: Observation, probe: Differences) -> Examinati
     verdict = probe.verify(run.cotangents, values(run.gradients), rtol, rounded=worked_in > FLOAT64)
     if verdict and verdict.answer == "right":
         return Examination(notes=_notes(trial, run, verdict))
-    return _told(trial, probe, verdict)
+    return _told(trial, run, probe, verdict)
 
 
 def _notes(trial: Trial, run: Observation, verdict: Verdict) -> list[str]:
@@ -178,22 +207,23 @@ def _cause(trial: Trial, verdict: Verdict) -> str | None:
     return reference(trial).caveat or "f rounds to a narrower dtype inside"
 
 
-def _told(trial: Trial, probe: Differences, verdict: Verdict | None) -> Examination:
+def _told(
+    trial: Trial, run: Observation, probe: Differences, verdict: Verdict | None
+) -> Examination:
     """Any verdict but "right", in words."""
     if verdict is None:
         return Examination(doubt="no element of the gradient is finite", final=True)
     gap = verdict.gap
     if verdict.answer == "kink":
-        return Examination(doubt="f has a kink at the input", kink=True)
+        return Examination(doubt=KINK, kink=True)
     if verdict.answer == "unsure":
         if cause := _cause(trial, verdict):
             resolved = f"finite differences resolve only {verdict.resolution:.0e} of the gradient"
             return Examination(doubt=f"{cause}, so {resolved}; {WAY_OUT}")
         doubt = "finite differences do not settle: f jumps, ends or is too noisy at the input"
         return Examination(doubt=doubt, kink=True)
-    if wrong := list(faults(verdict, probe.space, probe.scale)):
-        what, source = "the gradient of", "finite differences give"
-        return Examination(list(findings(trial, "gradient", "backward", wrong, what, source)))
+    if wrong := list(faults(verdict, probe.space, probe.scale, brief=trial.problem.policy.drawn)):
+        return Examination(_findings(trial, run, wrong, "finite differences give"))
     tied = verdict.coordinate is None
     first = int(np.flatnonzero(verdict.direction)[0]) if tied else verdict.coordinate
     leaf, _ = probe.space.element(first or 0)
@@ -205,3 +235,32 @@ def _told(trial: Trial, probe: Differences, verdict: Verdict | None) -> Examinat
     if tied:
         message += "\npattern: the shares of tied elements do not add up to the whole"
     return Examination([replace(trial.finding("gradient", "backward", message), leaf=leaf.path)])
+
+
+def _findings(trial: Trial, run: Observation, wrong: list[Mismatch], source: str) -> list[Finding]:
+    """The gradient of a scalar is quoted as the user knows it, for a cotangent of 1."""
+    seeds = [seed.value for seed in run.cotangents.values()]
+    what = "the gradient of"
+    if run is trial.observation and sum(seed.size for seed in seeds) != 1:
+        what = f"for a random cotangent, {what}"
+    elif run is trial.observation:
+        seed = np.concatenate([seed.ravel() for seed in seeds]).item()
+        if _is_proportional(trial, seed):
+            wrong = [
+                replace(
+                    m, found=m.found / seed, right=m.right / seed, allowed=m.allowed / abs(seed)
+                )
+                for m in wrong
+            ]
+        else:
+            what = f"for a cotangent of {seed:g}, {what}"
+    return list(findings(trial, "gradient", "backward", wrong, what, source))
+
+
+def _is_proportional(trial: Trial, seed: complex) -> bool:
+    try:
+        scaled = {path: g * seed for path, g in values(pulled(trial, ONES).gradients).items()}
+    except RunFailed:
+        return False
+    own = values(trial.observation.gradients)
+    return not seed.imag and same_shapes(scaled, own) and within(scaled, own, 1e-2)

@@ -5,24 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import (
-    compare_outputs,
-    is_random,
-    own_outputs,
-    wide_leaves,
-    wide_outputs,
-    wide_pull_back,
-)
+from gradharness.checks.shared.agreement import compare_outputs, is_random
 from gradharness.checks.shared.differences import Differences
 from gradharness.checks.shared.runs import (
     differentiated,
     identical,
     is_wide,
     outputs_of,
+    own_outputs,
     same_shapes,
     shared,
     values,
 )
+from gradharness.checks.shared.wide import wide_leaves, wide_outputs, wide_pull_back
 from gradharness.errors import Unsupported
 from gradharness.leaves import Leaf
 from gradharness.observe import RunFailed
@@ -58,7 +53,7 @@ def reference(trial: Trial) -> Reference:
         if is_random(trial):
             return _without_reference(trial, "f draws other random numbers in float64")
         return Reference(given, wide_leaves(trial), outputs, None)
-    comparison = compare_outputs(trial, own, outputs, given)
+    comparison = compare_outputs(trial, own, outputs)
     candidate = Reference(given, wide_leaves(trial), outputs, comparison)
     if not comparison.mismatches:
         return candidate

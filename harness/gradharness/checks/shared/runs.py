@@ -50,6 +50,10 @@ def values(arrays: Sequence[Fetched | Leaf] | Mapping[str, Fetched | Leaf]) -> d
     return {a.path: a.value for a in (arrays.values() if isinstance(arrays, Mapping) else arrays)}
 
 
+def own_outputs(trial: Trial) -> Arrays:
+    return values(trial.observation.outputs)
+
+
 def inexact_outputs(trial: Trial) -> list[Fetched]:
     return [output for output in trial.observation.outputs if is_inexact(output.info.dtype)]
 
@@ -71,6 +75,12 @@ def precision(trial: Trial) -> float:
     """That of the coarsest dtype that goes into f or comes out."""
     dtypes = [output.info.dtype for output in trial.observation.outputs]
     return precision_of(dtypes + [leaf.dtype for leaf in trial.problem.leaves])
+
+
+@shared
+def learnt_precisions(trial: Trial) -> list[float]:
+    """Those that f has been found to work in, which can be coarser than its dtypes say."""
+    return []
 
 
 @shared
@@ -107,7 +117,8 @@ def pull_back(
     trial: Trial, function: Function, leaves: Sequence[Leaf], seeds: Mapping[str, Leaf]
 ) -> Observation:
     """Another run with the cotangents of one of the subject's."""
-    return observe(function, leaves, _as_given(trial, function, seeds), trial.problem.policy.seed)
+    make = _as_given(trial, function, seeds)
+    return observe(function, leaves, make, trial.problem.policy.seed, writes=False)
 
 
 def _as_given(trial: Trial, function: Function, seeds: Mapping[str, Leaf]) -> CotangentMaker:

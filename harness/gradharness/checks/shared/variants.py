@@ -31,16 +31,17 @@ def departures(
     if identical(outputs, right_outputs) and identical(gradients, right):
         return
     alike = same_shapes(outputs, right_outputs)
-    forward = compare_outputs(trial, outputs, right_outputs, exact) if alike else None
+    forward = compare_outputs(trial, outputs, right_outputs) if alike else None
     if (forward is None or forward.mismatches) and is_random(trial):
         yield Remark(check, "not_applicable", f"{how} f draws other random numbers")
-    elif forward is None or not same_shapes(gradients, right):
-        phase = "backward" if alike else "forward"
-        yield trial.finding(check, phase, f"{how} the {phase} pass gives arrays of other shapes")  # type: ignore[arg-type]
+    elif forward is None:
+        yield trial.finding(check, "forward", f"{how} the outputs have other shapes")
+    elif not same_shapes(gradients, right):
+        yield trial.finding(check, "backward", f"{how} the gradients have other shapes")
     elif forward.mismatches:
         what = f"{how} the value of"
         yield from findings(trial, check, "forward", forward.mismatches, what, source)
     else:
         seeds = plain.cotangents
-        wrong = compare_gradients(trial, gradients, right, exact, seeds, forward.precision)[0]
+        wrong = compare_gradients(trial, gradients, right, seeds, exact, forward).mismatches
         yield from findings(trial, check, "backward", wrong, f"{how} the gradient of", source)
