@@ -21,6 +21,7 @@ from packaging.utils import canonicalize_name
 
 import gradharness
 from gradharness.bisect.tools import ToolFailed, call
+from gradharness.report.storage import write_atomically
 
 
 @dataclass(frozen=True)
@@ -65,24 +66,22 @@ class Environments:
             for pin in pins
             if pin.name == package or self._installed.get(pin.name) != pin.version.partition("+")[0]
         ]
-        borrowed = list(dict.fromkeys(_import_path()))
-        key = hashlib.sha256(repr((sys.version, borrowed, needed)).encode()).hexdigest()[:12]
+        key = hashlib.sha256(repr((sys.version, sys.prefix, needed)).encode()).hexdigest()[:12]
         version = next(pin.version for pin in needed if pin.name == package)
         home = self._cache / f"{package}-{version}-{key}"
         if not _python(home).exists():
-            self._build(home, needed, borrowed)
+            self._build(home, needed)
+        borrowing = (f"import site; site.addsitedir({entry!a})\n" for entry in _import_path())
+        packages = next(home.glob("[Ll]ib/**/site-packages"))
+        write_atomically(packages / "borrowed.pth", "".join(borrowing))
         return str(_python(home))
 
-    def _build(self, home: Path, pins: Sequence[Pin], borrowed: Sequence[str]) -> None:
+    def _build(self, home: Path, pins: Sequence[Pin]) -> None:
         self._cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self._cache) as workshop:
             draft = Path(workshop, "environment")
             call(self._uv, "venv", "-q", "--relocatable", f"--python={sys.executable}", draft)
             self._pip("install", _python(draft), "--no-deps", *map(str, pins))
-            packages = next(draft.glob("[Ll]ib/**/site-packages"))
-            (packages / "borrowed.pth").write_text(
-                "".join(f"import site; site.addsitedir({entry!a})\n" for entry in borrowed)
-            )
             if not _python(home).exists():
                 shutil.rmtree(home, ignore_errors=True)
                 with contextlib.suppress(FileExistsError):  # another search was faster
@@ -107,7 +106,7 @@ def _pin(entry: dict[str, Any]) -> Pin:
 
 
 def _import_path() -> list[str]:
-    entries = [*sys.path, Path(gradharness.__file__).parents[1]]
+    entries = [*sys.path, str(Path(gradharness.__file__).parents[1])]
     return [str(Path(entry).resolve()) for entry in entries if Path(entry).is_dir()]
 
 

@@ -17,7 +17,10 @@ from gradharness.report.verdict import failed_checks
 from gradharness.results import Finding, Result
 from gradharness.settings import Settings
 
-_NOT_IMPORTED = re.compile(r"\b(Import|ModuleNotFound|Syntax|Indentation|Tab)Error:")
+# Errors that say nothing of the code under test.
+_NO_EVIDENCE = re.compile(
+    r"\b(Import|ModuleNotFound|Syntax|Indentation|Tab)Error:|^a fault in gradharness"
+)
 _DETAIL = 200  # characters
 
 
@@ -54,15 +57,17 @@ class Probe:
             if Path(report, RESULTS).exists():
                 run = load_run(report)
                 ran = [result for result in run.results if result.outcome != "skipped"]
-                return self._judge(ran) if ran else _skipped([*run.problems, *run.notices, ""][0])
+                if run.problems or not ran:
+                    return _skipped("; ".join(run.problems or run.notices))
+                return self._judge(ran)
             if Path(report, JOURNAL).exists():
                 return Judgement("fails", "error: crashed or hung", frozenset({"error"}))
         return _skipped((done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2])
 
     def _judge(self, results: list[Result]) -> Judgement:
         findings = [finding for result in results for finding in result.findings]
-        if unimported := next(filter(_is_failed_import, findings), None):
-            return _skipped(unimported.message)
+        if obstacle := next(filter(_is_no_evidence, findings), None):
+            return _skipped(obstacle.message)
         failed = {c for result in results for c in failed_checks(result) if self._counts(c)}
         if failed:
             said = (f"{f.check}: {f.message}" for f in findings if f.check in failed)
@@ -83,8 +88,8 @@ class Probe:
         return self.check in (None, check)
 
 
-def _is_failed_import(finding: Finding) -> bool:
-    return finding.check == "error" and _NOT_IMPORTED.search(finding.message) is not None
+def _is_no_evidence(finding: Finding) -> bool:
+    return finding.check == "error" and _NO_EVIDENCE.search(finding.message) is not None
 
 
 def _skipped(reason: str) -> Judgement:
@@ -92,5 +97,7 @@ def _skipped(reason: str) -> Judgement:
 
 
 def _brief(text: str) -> str:
-    line = " ".join(text.split())
+    head, traceback, frames = text.partition("Traceback (most recent call last):")
+    raised = re.findall(r"^\w.*", frames, re.MULTILINE)[-1:] if traceback else []
+    line = " ".join(" ".join([head, *raised]).split())
     return line if len(line) <= _DETAIL else f"{line[:_DETAIL]}..."

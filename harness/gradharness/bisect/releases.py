@@ -49,8 +49,14 @@ class Releases:
         first, last = sorted([_version(good), _version(bad)])
         if first == last:
             raise ValueError(f"--good and --bad are the same release, {self.label(good)}")
+        for end in (first, last):
+            if self._lowest(f"=={end}") is None:
+                raise ValueError(f"no release of {self.name} is numbered {end}, for this Python")
         line = [first]
-        while (following := self._next_release(line[-1])) and following < last:
+        # Not ">", which passes over the post-releases of a version.
+        while (pin := self._lowest(f">={first}", *(f"!={seen}" for seen in line))) and (
+            following := Version(pin.version)
+        ) < last:
             line.append(following)
         return [str(version) for version in (*line, last)]
 
@@ -74,25 +80,23 @@ class Releases:
     def inside(self, flip: Flip) -> list[str]:
         return []
 
-    def _next_release(self, version: Version) -> Version | None:
+    def _lowest(self, *specifiers: str) -> Pin | None:
+        wanted = self.name + ",".join(specifiers)
         try:
-            return Version(self._lowest(f">{version}").version)
+            return self._environments.resolve([wanted], "--no-deps", "--resolution=lowest")[0]
         except ToolFailed as error:
             # Anything else, such as an index that does not answer, must not shorten the line.
             if "No solution found" in str(error):
                 return None
             raise
 
-    def _lowest(self, specifier: str) -> Pin:
-        options = ("--no-deps", "--resolution=lowest")
-        return self._environments.resolve([self.name + specifier], *options)[0]
-
     def _resolutions(self, version: str) -> Iterator[Callable[[], list[Pin]]]:
         """First change as little as can be; failing that, take what was current at the time."""
         wanted = [f"{self._spelling}=={version}", *self._extra]
 
         def of_its_time() -> list[Pin]:
-            published = self._lowest(f"=={version}").published
+            pin = self._lowest(f"=={version}")
+            published = pin.published if pin else None
             cutoff = [f"--exclude-newer={(published + _SETTLING).isoformat()}"] if published else []
             return self._environments.resolve(wanted, *cutoff)
 

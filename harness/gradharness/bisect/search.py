@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-_INWARD = 10  # how many to try in place of an end that cannot be judged
+_INWARD = 5  # how many to try in place of an end that cannot be judged
 
 
 @dataclass(frozen=True)

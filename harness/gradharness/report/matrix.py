@@ -35,7 +35,7 @@ class Row:
         return [result for cell in self.cells.values() for result in cell]
 
     def backends_disagree(self) -> bool:
-        items = _grouped(_decided(self.results), lambda result: (result.kind, result.bug))
+        items = grouped(_decided(self.results), lambda result: (result.kind, result.bug))
         return any(
             _holds(a) != _holds(b) and a.backend != b.backend
             for results in items.values()
@@ -48,7 +48,7 @@ class Row:
         guarded = (result for result in _decided(self.results) if result.device in ("sim", "cuda"))
         return [
             results
-            for results in _grouped(guarded, item_name).values()
+            for results in grouped(guarded, item_name).values()
             if len({result.device for result in results}) > 1
             and len({(_holds(result), *failed_checks(result)) for result in results}) > 1
         ]
@@ -63,11 +63,11 @@ class Matrix:
 def lay_out(run: Run) -> Matrix:
     column_of = _columns(run.results)
     rows = []
-    for name, results in _grouped(run.results, _case_name).items():
+    for name, results in grouped(run.results, case_name).items():
         file = results[0].id.partition("::")[0] if "::" in results[0].id else ""
         case = run.cases.get(name) or CaseInfo(name=name, title="", file=file, line=1, text="")
         in_order = sorted(results, key=lambda r: (get_args(Kind).index(r.kind), gravity(r)))
-        rows.append(Row(case, _grouped(in_order, column_of)))
+        rows.append(Row(case, grouped(in_order, column_of)))
     rows.sort(key=lambda row: (row.folder, row.case.file, row.case.line, row.case.name))
     return Matrix(sorted({column for row in rows for column in row.cells}, key=_position), rows)
 
@@ -93,7 +93,7 @@ def _columns(results: list[Result]) -> Callable[[Result], Column]:
     homes = {(result.backend, result.machine): result.device for result in reversed(placed)}
     contested = {
         (twins[0].backend, twins[0].device)
-        for twins in _grouped(placed, lambda r: (item_name(r), r.device)).values()
+        for twins in grouped(placed, lambda r: (item_name(r), r.device)).values()
         if len({twin.machine for twin in twins}) > 1
     }
 
@@ -112,7 +112,7 @@ def _position(column: Column) -> tuple[int, str, bool, str, int]:
     return rank, backend, device != "sim", device, machine or 0
 
 
-def _case_name(result: Result) -> str:
+def case_name(result: Result) -> str:
     return result.case or item_name(result).rsplit("[", 1)[0]
 
 
@@ -124,7 +124,7 @@ def _holds(result: Result) -> bool:
     return result.outcome in ("passed", "fixed")
 
 
-def _grouped(results: Iterable[Result], key: Callable[[Result], K]) -> dict[K, list[Result]]:
+def grouped(results: Iterable[Result], key: Callable[[Result], K]) -> dict[K, list[Result]]:
     groups = defaultdict(list)
     for result in results:
         groups[key(result)].append(result)

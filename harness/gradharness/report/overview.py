@@ -1,19 +1,19 @@
 """What the page says around the matrix: the verdict, the machines, and what needs a look."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from markupsafe import Markup
 
 from gradharness.names import BACKENDS
 from gradharness.report.baseline import Change, Comparison
 from gradharness.report.markup import Content, badge, tag
-from gradharness.report.matrix import Matrix, address, failing
+from gradharness.report.matrix import NOWHERE, Matrix, address, case_name, failing, grouped
 from gradharness.report.table import link_to
 from gradharness.report.verdict import Verdict, failed_checks, item_name
 from gradharness.results import Environment, Finding, Outcome, Result, Run
 
 # The rest is a click away, in the matrix.
-_ENTRIES = 300
+_ENTRIES = 200
 _FINDINGS = 5
 _CHARACTERS = 400
 
@@ -51,30 +51,32 @@ def render_overview(
     results = [result for row in matrix.rows for result in row.results]
     regressed = {key for key, change in changes.items() if change.kind == "regressed"}
 
-    def entries(chosen: Iterable[Result]) -> list[Content]:
-        return [_entry(result, changes.get(address(result))) for result in chosen]
+    def listed(title: str, chosen: list[Result]) -> Markup | None:
+        """One fault often fails a case on every backend, and is told once."""
+        alike = grouped(chosen, lambda result: (case_name(result), *failed_checks(result)))
+        return _section(title, [_entry(group, changes) for group in alike.values()], len(chosen))
 
-    def having(outcome: Outcome) -> list[Content]:
-        return entries(result for result in results if result.outcome == outcome)
+    def having(outcome: Outcome) -> list[Result]:
+        return [result for result in results if result.outcome == outcome]
 
     failures = failing(results)
     return tag(
         "aside",
         _section("Problems", [tag("li", tag("pre", problem)) for problem in run.problems]),
         _versions(comparison) if comparison else None,
-        _section("Regressed", entries(r for r in failures if address(r) in regressed)),
-        _section(
+        listed("Regressed", [r for r in failures if address(r) in regressed]),
+        listed(
             "Other failures" if regressed else "Failures",
-            entries(r for r in failures if address(r) not in regressed),
+            [r for r in failures if address(r) not in regressed],
         ),
         _section(
             "sim and cuda disagree",
             [_disagreement(item) for row in matrix.rows for item in row.device_disagreements()],
         ),
         _other_changes(comparison) if comparison else None,
-        _section("Inconclusive", having("inconclusive")),
+        listed("Inconclusive", having("inconclusive")),
         _section("Notices", [tag("li", notice) for notice in run.notices]),
-        _section("Known failures", having("known")),
+        listed("Known failures", having("known")),
         _legend(),
         _packages(run.machines or [run.environment]),
         id="overview",
@@ -94,26 +96,31 @@ def _facts(machine: Environment) -> Iterator[Markup]:
     yield from (tag("span", fact) for fact in (*facts, started) if fact)
 
 
-def _section(title: str, entries: Sequence[Content]) -> Markup | None:
+def _section(title: str, entries: Sequence[Content], count: int = 0) -> Markup | None:
     if not entries:
         return None
     more = len(entries) - _ENTRIES
     return tag(
         "section",
-        tag("h2", title, tag("small", f"{len(entries):,}")),
+        tag("h2", title, tag("small", f"{count or len(entries):,}")),
         tag("ul", entries[:_ENTRIES], tag("li", f"and {more:,} more") if more > 0 else None),
     )
 
 
-def _entry(result: Result, change: Change | None) -> Iterator[Markup]:
-    """Lazy, as only the first few are shown. Without scripts, a cell's link leads to its id."""
+def _entry(alike: list[Result], changes: Mapping[str, Change]) -> Iterator[Markup]:
+    """Lazy, as only the first few of many are shown."""
+    first, *others = (_told(result, changes.get(address(result))) for result in alike)
+    names = (item_name(r).removeprefix(case_name(r)).strip("[]") for r in alike[1:])
+    summary = tag("summary", f"and {len(others)} more:", ", ".join(dict.fromkeys(names)))
+    yield tag("li", first, tag("details", summary, others) if others else None)
+
+
+def _told(result: Result, change: Change | None) -> Markup:
+    """Without scripts, a cell's link leads to this id."""
     more = len(result.findings) - _FINDINGS
-    yield tag(
-        "li",
-        _named(result),
-        tag("small", f"was {change.before.outcome}" if change.before else "new")
-        if change
-        else None,
+    return tag(
+        "div.told",
+        _named(result, change),
         tag("p", _cut(result.reason)) if result.reason else None,
         map(_finding, result.findings[:_FINDINGS]),
         tag("p", f"and {more:,} more") if more > 0 else None,
@@ -121,9 +128,12 @@ def _entry(result: Result, change: Change | None) -> Iterator[Markup]:
     )
 
 
-def _named(result: Result) -> Content:
+def _named(result: Result, change: Change | None = None) -> Content:
+    facts = [f"on {result.device}"] if result.device != NOWHERE else []
+    if change is not None:
+        facts.append(f"was {change.before.outcome}" if change.before else "new")
     name = tag("a", item_name(result), href=link_to(result))
-    return [badge(result.outcome), name, tag("small", f"on {result.device}")]
+    return [badge(result.outcome), name, tag("small", " · ".join(facts))]
 
 
 def _finding(finding: Finding) -> Markup:
@@ -156,19 +166,15 @@ def _versions(comparison: Comparison) -> Markup:
 
 def _other_changes(comparison: Comparison) -> Iterator[Markup | None]:
     def moved(change: Change) -> Iterator[Markup]:
-        was = change.before and tag("small", f"was {change.before.outcome}")
-        yield tag("li", _named(change.result), was)
+        yield tag("li", _named(change.result, change))
 
     def gone(change: Change) -> Iterator[Markup]:
         yield tag("li", item_name(change.result), tag("small", f"was {change.result.outcome}"))
 
     yield _section("Fixed", list(map(moved, comparison.of("fixed"))))
     yield _section("Changed otherwise", list(map(moved, comparison.of("changed"))))
-    for title, entries in (
-        ("New", map(moved, comparison.of("new"))),
-        ("Gone", map(gone, comparison.of("gone"))),
-    ):
-        yield _section(title, list(entries))
+    yield _section("New", list(map(moved, comparison.of("new"))))
+    yield _section("Gone", list(map(gone, comparison.of("gone"))))
 
 
 def _legend() -> Markup:
@@ -180,6 +186,7 @@ def _legend() -> Markup:
         tag(
             "ul.legend", rows, tag("li", dashed, "ran on a simulated device or the cpu, not a GPU")
         ),
+        tag("small", "Keys: / searches, j and k step through failures, arrows move, Esc closes."),
     )
 
 

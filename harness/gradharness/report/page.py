@@ -75,7 +75,8 @@ def _asset(name: str) -> str:
 def _policy(script: str) -> str:
     """The browser itself refuses every request, and any script but ours."""
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    allowed = f"img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    return f"default-src 'none'; {allowed}"
 
 
 def _filters(run: Run, has_baseline: bool) -> Markup:

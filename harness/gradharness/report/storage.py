@@ -54,7 +54,10 @@ def run_from_plain(data: object) -> Run:
             f"results in format {data['format']!r}, but this gradharness reads format "
             f"{Run.format}: if they come from a newer release, upgrade"
         )
-    return from_plain(Run, data)
+    run = from_plain(Run, data)
+    if any(result.machine not in range(len(run.machines) or 1) for result in run.results):
+        raise ValueError("a result names a machine that `machines` does not list")
+    return run
 
 
 def write_atomically(path: str | Path, text: str) -> None:

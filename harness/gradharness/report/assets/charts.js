@@ -3,8 +3,8 @@
 const GUARDS = { scalar_index: "◆", host_read: "●", transfer: "⇄" };
 
 function times(error) {
-  if (error > 1e300) return "not finite";
-  return `${Number(error.toPrecision(2)).toLocaleString("en")} × the tolerance`;
+  if (error >= 1e30) return "beyond measure";
+  return `${error > 1e6 ? error.toExponential(1) : Number(error.toPrecision(3)).toLocaleString("en")} times the tolerance`;
 }
 
 function heatMap({ errors, origin }, leaf) {
@@ -23,7 +23,8 @@ function heatMap({ errors, origin }, leaf) {
   };
   const squares = errors.map((values, row) => values.map((e, column) => square(e, row, column)));
   const wrong = errors.flat().filter((error) => error > 1).length;
-  const caption = `${wrong} of the ${errors.flat().length} elements from [${origin.join(", ")}] on are wrong; the worst is ${times(worst)}.`;
+  const judged = errors.flat().filter((error) => error !== null).length;
+  const caption = `Errors from [${origin.join(", ")}] on: ${wrong} wrong of ${judged} judged; the worst is ${times(worst)}.`;
   const grid = el("div.heat", { role: "img", ariaLabel: caption }, squares);
   grid.style.setProperty("--columns", errors[0]?.length ?? 1);
   const hatched = errors.flat().includes(null) && " Hatched ones were not judged.";
@@ -54,7 +55,7 @@ function timeline(result) {
       el("b", {}, `${GUARDS[event.check]} ${event.check}`),
       " ",
       el("code", {}, event.operation),
-      event.count > 1 && ` × ${event.count.toLocaleString("en")}`,
+      event.count > 1 && `, ${event.count.toLocaleString("en")} times`,
       el("small", {}, [place, standing].filter(Boolean).join(" · ")),
     );
   };

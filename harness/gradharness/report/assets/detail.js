@@ -1,6 +1,7 @@
 // The panel that tells all about one result.
 
 const CONTEXT = 2; // lines shown on each side of a guilty one
+const BODY = 6;
 const STATUS_MARKS = { ...data.marks, not_applicable: "–" };
 
 const badge = (status, text = status) => el(`span.badge.${status}`, {}, `${STATUS_MARKS[status]} ${text}`);
@@ -85,7 +86,9 @@ function excerpt(finding, info) {
     return finding.text && listing([finding.text], finding.line, [finding.line]);
   }
   const start = Math.max(at - CONTEXT, 0);
-  return listing(lines.slice(start, at + CONTEXT + 1), info.line + start, [finding.line]);
+  // Where a whole function is blamed, its body is what there is to see.
+  const after = /^\s*(@|def )/.test(lines[at]) ? BODY : CONTEXT;
+  return listing(lines.slice(start, at + after + 1), info.line + start, [finding.line]);
 }
 
 function listing(lines, firstNumber, guilty) {
@@ -95,7 +98,7 @@ function listing(lines, firstNumber, guilty) {
     row.dataset.line = firstNumber + i;
     return row;
   });
-  return el("pre.listing", { tabIndex: 0 }, el("code", {}, rows));
+  return el("pre.listing", {}, el("code", {}, rows));
 }
 
 function checksOf({ checks, remarks }) {
@@ -104,11 +107,14 @@ function checksOf({ checks, remarks }) {
   const order = Object.keys(STATUS_MARKS);
   const groups = unique(Object.values(checks)).sort((a, b) => order.indexOf(a) - order.indexOf(b));
   const named = (status) => statuses.filter(([, s]) => s === status).map(([check]) => badge(status, check));
-  const remark = (r) => el("li", {}, el("b", {}, r.check), ` ${r.status === "note" ? "(note) " : ""}${r.message}`);
+  const remark = (message) => {
+    const concerned = remarks.filter((other) => other.message === message).map((other) => other.check);
+    return el("li", {}, el("b", {}, unique(concerned).join(", ")), `: ${message}`);
+  };
   return section(
     "Checks",
     facts(Object.fromEntries(groups.map((status) => [status.replace("_", " "), named(status)]))),
-    el("ul.remarks", {}, remarks.map(remark)),
+    el("ul.remarks", {}, unique(remarks.map(({ message }) => message)).map(remark)),
   );
 }
 

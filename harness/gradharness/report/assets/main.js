@@ -94,5 +94,8 @@ form.oninput = () => {
 form.onsubmit = (event) => event.preventDefault();
 addEventListener("hashchange", restore);
 
+// These ids serve a page without scripts, where a link must scroll to its result.
+for (const told of document.querySelectorAll(".told")) told.removeAttribute("id");
+if (addressIn(location.hash)) scrollTo(0, 0);
 offerChoices();
 restore();

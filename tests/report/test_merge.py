@@ -1,0 +1,98 @@
+import pytest
+
+from gradharness.cli import main
+from gradharness.report.journal import Journal
+from gradharness.report.matrix import Column, address, lay_out, spokesman
+from gradharness.report.merge import merge
+from gradharness.report.publish import publish
+from gradharness.report.storage import load_run
+from tests.report.samples import case_info, environment, result, run
+
+GPU = environment(gpu="NVIDIA H100")
+
+
+def test_shards_are_one_machine_whenever_they_started():
+    merged = merge([run(result(name), environment=environment(started=name)) for name in "ab"])
+    assert ([r.case for r in merged.results], merged.machines) == (["a", "b"], [])
+
+
+@pytest.mark.parametrize("outcomes", [("failed", "passed"), ("passed", "failed")])
+def test_a_pass_in_another_shard_does_not_hide_a_failure(outcomes):
+    merged = merge([run(result(outcome=outcome)) for outcome in outcomes])
+    assert [r.outcome for r in merged.results] == ["failed"]
+    assert "shown as failed" in merged.notices[0]
+
+
+def test_one_bad_shard_spoils_the_whole():
+    merged = merge([run(result("a")), run(result("b"), complete=False, problems=["broken"])])
+    assert (merged.complete, merged.problems) == (False, ["broken"])
+
+
+def test_machines_get_their_own_columns_only_where_they_overlap():
+    laptop = run(
+        result(backend="numpy"), result(), result(backend="cupy", outcome="skipped", device="none")
+    )
+    on_gpu = [result(backend=backend, device="cuda") for backend in ("cupy", "torch")]
+    merged = merge([laptop, run(result(backend="numpy"), *on_gpu, environment=GPU)])
+    assert lay_out(merged).columns == [
+        Column("numpy", "sim", 0),
+        Column("numpy", "sim", 1),
+        Column("cupy", "cuda", None),
+        Column("torch", "sim", None),
+        Column("torch", "cuda", None),
+    ]
+    assert len(set(map(address, merged.results))) == len(merged.results)
+    assert merge([merged, laptop]) == merged
+
+
+@pytest.mark.parametrize(
+    ("sim", "cuda", "disagree"),
+    [
+        ({}, {}, False),
+        ({}, {"outcome": "failed"}, True),
+        ({"outcome": "known"}, {}, True),
+        ({"outcome": "failed"}, {"outcome": "failed"}, False),
+        ({"outcome": "failed"}, {"outcome": "failed", "failing": ["host_read"]}, True),
+        ({"outcome": "skipped"}, {"outcome": "failed"}, False),
+    ],
+)
+def test_where_sim_and_cuda_disagree(sim, cuda, disagree):
+    merged = merge([run(result(**sim)), run(result(device="cuda", **cuda), environment=GPU)])
+    (row,) = lay_out(merged).rows
+    assert bool(row.device_disagreements()) == disagree
+    assert not row.backends_disagree()
+
+
+@pytest.mark.parametrize(
+    ("example", "bug", "shown"),
+    [
+        ("passed", "failed", "failed"),
+        ("skipped", "passed", "skipped"),
+        ("passed", "skipped", "passed"),
+    ],
+)
+def test_a_cell_is_no_greener_than_its_items(example, bug, shown):
+    items = [result(outcome=bug, kind="bug", bug="b"), result(outcome=example)]
+    (cell,) = lay_out(run(*items)).rows[0].cells.values()
+    assert spokesman(cell).outcome == shown
+
+
+def test_the_command_merges_without_writing_over_an_input(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    laptop = run(result())
+    publish(laptop, tmp_path / "reports")
+    publish(run(result(outcome="failed", device="cuda"), environment=GPU), tmp_path / "gpu")
+
+    assert main(["report", "reports", "gpu/results.json", "--baseline", "reports"]) == 0
+    assert "1 regressed" in capsys.readouterr().out
+    assert load_run("reports") == laptop
+    assert "sim and cuda disagree" in (tmp_path / "reports/merged/index.html").read_text()
+
+
+def test_the_command_reports_a_killed_run_as_incomplete(tmp_path, capsys):
+    journal = Journal(tmp_path, environment())
+    journal.add(result(), case_info())
+    assert main(["report", str(tmp_path)]) == 0
+    journal.close()
+    assert "Incomplete" in capsys.readouterr().out
+    assert load_run(tmp_path) == run(result(), complete=False)
