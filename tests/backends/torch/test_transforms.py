@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from gradharness import check, custom_vjp, to_host
 from gradharness.errors import Unsupported
 
 pytestmark = pytest.mark.gpu
@@ -137,7 +138,28 @@ def test_operations_are_counted_by_line_in_both_passes(backend, dev):
     assert count(8) - count(3) == {(__file__, rows.__code__.co_firstlineno + 1): 5}
 
 
-def test_compile_hands_the_users_code_to_the_compiler(backend, x, monkeypatch):
+@custom_vjp
+def sine(a):
+    return a.sin()
+
+
+@sine.backward
+def _(g, a):
+    return g * a.cos()
+
+
+@pytest.mark.parametrize(
+    ("f", "operator"),
+    [
+        (lambda a: a**3, "** 3"),
+        (torch.sin, "sin"),
+        (torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()), "tanh"),
+        (lambda a: to_host(sine(a)).exp(), "exp"),
+    ],
+    ids=["function", "builtin", "module", "rule and move"],
+)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_compiler_is_handed_the_users_code(f, operator, x, device, monkeypatch):
     graphs, compile = [], torch.compile
 
     def spy(graph, _):
@@ -145,9 +167,18 @@ def test_compile_hands_the_users_code_to_the_compiler(backend, x, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda f, **kwargs: compile(f, backend=spy, **kwargs))
-    (gradient,) = derivative(backend, "reverse", backend.compile(cubes(backend)["plain"]))([x])
-    assert (gradient.tolist(), gradient.device) == ([3, 12], x.device)
-    assert any("** 3" in code for code in graphs)
+    assert check(f, x, device=device, checks=["compiled"]).checks["compiled"] == "passed"
+    assert any(operator in code for code in graphs)
+
+
+def test_code_that_the_compiler_passes_over_is_not_called_compiled(backend, x):
+    with pytest.raises(Unsupported, match="nothing"):
+        backend.compile(torch.compiler.disable(lambda xs: [xs[0] * 2]))([x])
+
+
+def test_a_sparse_gradient_is_checked():
+    embedding = torch.nn.Embedding(3, 2, sparse=True)
+    assert check(embedding, torch.tensor([1, 1]), device="cpu").outcome == "passed"
 
 
 def test_forward_mode_draws_once_even_when_it_starts_again(backend, x):

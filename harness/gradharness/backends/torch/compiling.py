@@ -1,27 +1,42 @@
 """`torch.compile`, for the `compiled` check."""
 
+import warnings
+
 import torch
 
-from gradharness.backends import get_backend, using
+from gradharness.backends import backend_for, get_backend, using
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
+from gradharness.backends.torch.untraced import untraced
 from gradharness.errors import Unsupported
+from gradharness.trees import Flat, flatten
 
 
 def compiled(f: FlatFunction) -> FlatFunction:
     # After a few versions of one function the compiler gives up and, unasked, runs it eagerly.
     torch.compiler.reset()
-    optimised = torch.compile(lambda arrays: list(f(arrays)), dynamic=False)
+    for plumbing in (flatten, Flat.rebuild, backend_for):  # ours, and not worth tracing
+        vars(untraced(plumbing))["_torchdynamo_disable"] = True
+    optimised, before = torch.compile(lambda arrays: list(f(arrays)), dynamic=False), _graphs()
 
     def run(arrays: Arrays) -> Arrays:
         try:
-            outputs: Arrays = optimised(list(arrays))
+            with warnings.catch_warnings():
+                # The compiler provokes this itself, and fails if warnings are errors.
+                warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not")
+                outputs: Arrays = optimised(list(arrays))
         except RuntimeError as error:
             if "No working C++ compiler" in str(error):
                 raise Unsupported("torch.compile needs a C++ compiler, and found none") from error
             raise
+        if _graphs() == before:
+            raise Unsupported("torch.compile found nothing that it could compile, and ran eagerly")
         return outputs
 
     return run
+
+
+def _graphs() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 def compiled_on_host(f: FlatFunction, simulated: Backend) -> FlatFunction:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
 from gradharness.backends.torch.functions import is_inexact
@@ -42,9 +43,10 @@ def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
         return _functional_vjp(f, primals)
     nested = _being_differentiated.get()
     with torch.enable_grad(), _differentiating():
-        inputs = [_alias(primal).requires_grad_() for primal in primals]
-        # Aliased again: autograd would refuse a write to a leaf, and a write is to be reported.
-        outputs = f([_alias(x) for x in inputs])
+        # No leaves: autograd would refuse a write to one, and a write is to be reported.
+        arguments = [_alias(_alias(primal).requires_grad_()) for primal in primals]
+        inputs = [get_gradient_edge(argument) for argument in arguments]
+        outputs = f(arguments)
 
     def pullback(cotangents: Cotangents) -> Cotangents:
         pairs = zip(outputs, cotangents, strict=True)

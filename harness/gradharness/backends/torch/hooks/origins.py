@@ -109,6 +109,7 @@ def _anomaly_mode() -> Iterator[None]:
     try:
         yield
     finally:
-        torch.set_anomaly_enabled(False, check_nan)
+        if not torch.is_anomaly_check_nan_enabled():  # Or else the user has made a choice since.
+            torch.set_anomaly_enabled(False, check_nan)
         with suppress(ValueError):
             warnings.filters.remove(ours)  # type: ignore[attr-defined]
