@@ -99,7 +99,7 @@ def test_where_the_guards_cannot_work_the_other_checks_still_run(releases):
     )
     publish("1.0", without_hooks + WRONG)
     judgement = judged(releases, "1.0")
-    assert (judgement.state, judgement.checks) == ("fails", {"gradient"})
+    assert (judgement.state, judgement.checks) == ("fails", {"gradient"}), judgement.detail
     assert judgement.detail.endswith("on the cpu, without guards")
 
 

@@ -29,7 +29,7 @@ class Pin:
     name: str
     version: str
     published: datetime | None
-    fingerprint: str  # tells apart builds that share a name and a version
+    files: str  # their URLs and hashes, which tell apart builds of the same version
 
     def __str__(self) -> str:
         return f"{self.name}=={self.version}"
@@ -81,7 +81,9 @@ class Environments:
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self._cache) as workshop:
             draft = Path(workshop, "environment")
             call(self._uv, "venv", "-q", "--relocatable", f"--python={sys.executable}", draft)
-            self._pip("install", _python(draft), "--no-deps", *map(str, pins))
+            # uv would take a local wheel that has been rebuilt from its own cache.
+            local = [f"--refresh-package={pin.name}" for pin in pins if "file:" in pin.files]
+            self._pip("install", _python(draft), "--no-deps", *local, *map(str, pins))
             if not _python(home).exists():
                 shutil.rmtree(home, ignore_errors=True)
                 with contextlib.suppress(FileExistsError):  # another search was faster

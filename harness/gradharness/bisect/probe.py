@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from gradharness.bisect.search import Judgement
 from gradharness.names import BackendName, CheckName
-from gradharness.report.journal import JOURNAL
 from gradharness.report.storage import RESULTS, load_run
 from gradharness.report.verdict import failed_checks
 from gradharness.results import Finding, Result
@@ -21,6 +22,7 @@ from gradharness.settings import Settings
 _NO_EVIDENCE = re.compile(
     r"\b(Import|ModuleNotFound|Syntax|Indentation|Tab)Error:|^a fault in gradharness"
 )
+_HUNG = re.compile(r"^Timeout \(", re.MULTILINE)  # the last words of the watchdog
 _DETAIL = 200  # characters
 
 
@@ -60,17 +62,17 @@ class Probe:
                 if run.problems or not ran:
                     return _skipped("; ".join(run.problems or run.notices))
                 return self._judge(ran)
-            if Path(report, JOURNAL).exists():
-                return Judgement("fails", "error: crashed or hung", frozenset({"error"}))
+        if done.returncode not in list(pytest.ExitCode) or _HUNG.search(done.stderr):
+            return Judgement("fails", "error: crashed or hung", frozenset({"error"}))
         return _skipped((done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2])
 
     def _judge(self, results: list[Result]) -> Judgement:
         findings = [finding for result in results for finding in result.findings]
         if obstacle := next(filter(_is_no_evidence, findings), None):
-            return _skipped(obstacle.message)
+            return _skipped(_gist(obstacle.message))
         failed = {c for result in results for c in failed_checks(result) if self._counts(c)}
         if failed:
-            said = (f"{f.check}: {f.message}" for f in findings if f.check in failed)
+            said = (f"{f.check}: {_gist(f.message)}" for f in findings if f.check in failed)
             return Judgement("fails", _brief(next(said, ", ".join(failed))), frozenset(failed))
         statuses = {
             (check, status)
@@ -96,8 +98,13 @@ def _skipped(reason: str) -> Judgement:
     return Judgement("skipped", _brief(reason) or "the run gave no result")
 
 
+def _gist(message: str) -> str:
+    """The first line, and the exception that ends a traceback."""
+    first, _, rest = message.partition("\n")
+    raised = re.findall(r"^\w.*", rest, re.MULTILINE)[-1:] if "Traceback" in rest else []
+    return " ".join([first, *raised])
+
+
 def _brief(text: str) -> str:
-    head, traceback, frames = text.partition("Traceback (most recent call last):")
-    raised = re.findall(r"^\w.*", frames, re.MULTILINE)[-1:] if traceback else []
-    line = " ".join(" ".join([head, *raised]).split())
+    line = " ".join(text.split())
     return line if len(line) <= _DETAIL else f"{line[:_DETAIL]}..."
