@@ -28,9 +28,10 @@ def disagreements(library, device, expression):
     """By aspect, what is amiss. The second run finds whatever the first has left in a cache."""
     row = recorded(library)[expression.source]
     found = {}
-    for _ in ("cold", "warm"):
-        error, result = _run(library, device, expression)
-        found = dict(_compare(expression, row, error, result.events)) | found
+    with _bench(library, device)[0].evaluating(0, wide=False):  # in which JAX compiles quickly
+        for _ in ("cold", "warm"):
+            error, result = _run(library, device, expression)
+            found = dict(_compare(expression, row, error, result.events)) | found
     if device == "cuda" and not error:
         live = result.audit["forward"].device_to_host
         if bool(live) != bool(row.device_to_host):
@@ -45,11 +46,7 @@ def _run(library, device, expression):
     backend, scope = _bench(library, device)
     names, error = scope.fresh(), None
     everything = guard(backend.name, device=device, allow=dict.fromkeys(GUARDS, "any"))
-    with (
-        warnings.catch_warnings(action="ignore"),
-        contextlib.redirect_stdout(io.StringIO()),
-        backend.evaluating(0, wide=False),  # under which JAX compiles quickly
-    ):
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
             with everything as seen:
                 scope.wait(eval(expression.compiled(), names))

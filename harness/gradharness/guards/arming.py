@@ -10,7 +10,6 @@ import numpy as np
 from gradharness.backends.protocol import Backend
 from gradharness.errors import GuardDisarmed
 from gradharness.guards.recorder import Recorder, isolated
-from gradharness.leaves import Leaf
 from gradharness.names import GUARDS, GuardName
 
 _lock = threading.RLock()
@@ -48,11 +47,7 @@ def _install(backend: Backend) -> ExitStack:
 
 
 def _silent_guards(backend: Backend) -> list[GuardName]:
-    values = np.zeros(2, np.float32)
-    with isolated(Recorder()):
-        on_device = backend.put(Leaf("x", values, "float32"))
     with isolated(Recorder()) as recorder:
-        float(on_device[0])
-        backend.xp.asarray(values, device=backend.accelerator)
+        float(backend.xp.asarray(np.zeros(2, np.float32), device=backend.accelerator)[0])
     fired = {event.check for event in recorder.events}
     return [guard for guard in GUARDS if guard not in fired]
