@@ -121,6 +121,39 @@ def test_indexing_a_tangent_shows_in_the_backward_pass(x, events):
     assert events(jax.grad(total), x) == [(INDEX, "backward", 4)]
 
 
+def write_to_ref(a):
+    ref = jax.new_ref(a)
+    ref[0] = 1.0
+    return ref[...]
+
+
+@pytest.mark.parametrize(
+    ("indexing", "count"),
+    [
+        (lambda a: jnp.unstack(a), 4),
+        (lambda a: jnp.take(a, 1), 1),
+        (lambda a: a.take(1), 1),
+        (lambda a: lax.index_in_dim(a, 1, keepdims=False), 1),
+        (lambda a: lax.dynamic_index_in_dim(a, a.argmax(), keepdims=False), 1),
+        (lambda a: jax.new_ref(a)[0], 1),
+        (write_to_ref, 1),
+    ],
+)
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_indexing_by_another_name(outer, indexing, count, x, events):
+    assert (INDEX, "forward", count) in events(outer(indexing), x)
+
+
+def test_a_pallas_kernel_may_index(x, events):
+    from jax.experimental import pallas
+
+    def kernel(given, result):
+        result[pallas.program_id(0)] = 2 * given[pallas.program_id(0)]
+
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    assert events(pallas.pallas_call(kernel, shape, grid=4, interpret=True), x) == []
+
+
 def test_an_index_under_checkpoint_is_seen(x, events):
     assert (INDEX, "forward", 1) in events(jax.grad(jax.checkpoint(lambda a: a[0] * 2)), x)
 
@@ -138,6 +171,7 @@ def test_an_index_under_checkpoint_is_seen(x, events):
         lambda a: jnp.arange(0.0, 1.0, 0.25) + a[::-1],
         lambda a: jax.device_put(a, jax.devices()[0]) + a,
         lambda a: jnp.from_dlpack(a),
+        lambda a: [jnp.unstack(a.reshape(2, 2)), jnp.take(a, jnp.arange(2)), jnp.median(a)],
     ],
 )
 def test_no_alarm(innocent, x, events):

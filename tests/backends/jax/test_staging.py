@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gradharness import custom_vjp, to_host
+from gradharness.backends.protocol import Partial
 from gradharness.guards.recorder import Recorder
 from gradharness.guards.watching import watching
 
@@ -116,7 +117,7 @@ def test_one_program_serves_every_evaluation_of_a_shape(backend, x, watch):
     staged, n = backend.stage(f), jnp.asarray(3)
 
     def gradient(a):
-        outputs, pullback = backend.vjp(lambda arrays: staged([*arrays, n]), [a])
+        outputs, pullback = backend.vjp(Partial(staged, [a, n], (True, False)), [a])
         assert outputs[0].shape == a.shape
         return pullback([a, None, None])[0]
 

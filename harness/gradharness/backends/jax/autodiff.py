@@ -4,6 +4,7 @@ The two conventions differ by a conjugate, so cotangents are conjugated wherever
 JAX and the harness.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,19 @@ from gradharness.guards.recorder import quiet
 from gradharness.trees import Array
 
 
+class Differentiable(ABC):
+    """A function that has a cheaper way to its gradient than being traced."""
+
+    @abstractmethod
+    def vjp(self, arrays: Arrays, varying: tuple[bool, ...]) -> tuple[Arrays, Pullback]: ...
+
+
 def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
     outputs, pull = jax.vjp(lambda *arrays: list(f(arrays)), *primals)
 
     def pullback(cotangents: Cotangents) -> Cotangents:
         pairs = zip(outputs, cotangents, strict=True)
-        gradients = pull([_zero_for(y) if g is None else _conjugate(g) for y, g in pairs])
+        gradients = pull([zero_for(y) if g is None else _conjugate(g) for y, g in pairs])
         return [_conjugate(g) for g in gradients]
 
     return outputs, pullback
@@ -70,7 +78,7 @@ def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arr
     return outputs
 
 
-def _zero_for(output: Array) -> Array:
+def zero_for(output: Array) -> Array:
     """The cotangent of an unused output. It is made on the host, which compiles nothing."""
     if not jnp.issubdtype(output.dtype, jnp.inexact):
         return np.zeros(output.shape, jax.dtypes.float0)

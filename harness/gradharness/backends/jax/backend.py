@@ -25,6 +25,7 @@ from gradharness.backends.protocol import (
     Cotangents,
     FlatFunction,
     FlatRule,
+    Partial,
     Pullback,
 )
 from gradharness.dtypes import HostArray
@@ -68,7 +69,11 @@ class JaxBackend(Containers, Backend):
     def put(self, leaf: Leaf) -> Array:
         # Copied first, because a CPU client takes over aligned memory as it is.
         values = np.array(leaf.value, dtype=jnp.dtype(leaf.dtype))
-        return jax.device_put(values, self._sides.at(leaf.place))
+        if not settings.can_hasten(self._sides):
+            return jax.device_put(values, self._sides.at(leaf.place))
+        from gradharness.backends.jax.moving import upload
+
+        return upload(values, self._sides.at(leaf.place))
 
     def fetch(self, array: Array) -> HostArray:
         return np.array(array, dtype=np.float32 if array.dtype == jnp.bfloat16 else None)
@@ -89,6 +94,10 @@ class JaxBackend(Containers, Backend):
         return self.accelerator if self.device == "sim" else value.device
 
     def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+        whole = f if isinstance(f, Partial) else Partial(f, primals, (True,) * len(primals))
+        if isinstance(whole.f, autodiff.Differentiable):
+            arrays = dataclasses.replace(whole, f=list)(primals)
+            return whole.f.vjp(arrays, whole.varying)
         return autodiff.vjp(f, primals)
 
     def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:

@@ -18,7 +18,7 @@ from gradharness.names import GuardName, Phase
 from gradharness.sites import Site
 from gradharness.trees import Array
 
-_CONSTRUCTORS = ("array", "asarray")
+_CONSTRUCTORS = ("array", "asarray", "make_array_from_callback")
 _AS_WRITTEN = {
     "__array__": "converting x to NumPy",
     "__getitem__": "x[...]",

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import compilation_cache, compiler
+from jax._src import compilation_cache, compiler, config
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
@@ -44,7 +44,8 @@ _patch = Shared(lambda: [patched(compiler, "compile_or_get_cached", _hook)])
 @contextmanager
 def quickly() -> Iterator[None]:
     """Applies to this thread alone."""
-    with _patch, _OURS(True):
+    # Writing tracebacks into a program is much of the cost of lowering it.
+    with _patch, _OURS(True), config.traceback_in_locations_limit(0):
         yield
 
 

@@ -44,7 +44,8 @@ class Sides:
         shape, dtype, value = tuple(array.shape), str(array.dtype), concrete(array)
         if not isinstance(value, jax.Array):
             return ArrayInfo(shape, dtype, None if value is None else "cpu")
-        return ArrayInfo(shape, dtype, self._name(value), value.committed)
+        committed = value.committed if hasattr(value, "committed") else value._committed  # < 0.4.35
+        return ArrayInfo(shape, dtype, self._name(value), committed)
 
     def note_births(self, arrays: Iterable[Any]) -> None:
         if self.device == "sim" and jax.config.jax_default_device in (self.host, "cpu"):

@@ -1,8 +1,10 @@
 """Hooks for `scalar_index`: reading, writing and iterating one element at a time."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from traceback import walk_stack
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import numpy as np
 from jax._src.array import ArrayImpl
 from jax._src.numpy import indexing
 from jax._src.ops import scatter
+from jax._src.state.types import AbstractRef
 
 from gradharness.backends.jax.callers import jax_frames, module_of
 from gradharness.backends.jax.marks import Sighting, mark
@@ -18,7 +21,9 @@ from gradharness.sites import Site, user_site
 from gradharness.trees import Array
 
 # These only pass the user's index on. Any other frame of JAX's means that the index is its own.
-_PLUMBING = frozenset({"jax._src.array", "jax._src.core", "jax._src.numpy.array_methods"})
+_PLUMBING = frozenset(
+    {"jax._src.array", "jax._src.core", "jax._src.numpy.array_methods", indexing.__name__}
+)
 # With no site at all, the recorder would take a mark for JAX's own doing, as JAX is what runs it.
 _NO_LINE = Site("", 0)
 
@@ -28,14 +33,18 @@ def patches() -> Iterator[AbstractContextManager[None]]:
     yield patched(scatter, "_scatter_update", functools.partial(_indexed, "x.at[i]"))
     yield patched(ArrayImpl, "__iter__", _iterated)
     yield patched(jax.core.Tracer, "__iter__", _iterated)
+    yield patched(indexing, "_take", functools.partial(_taken, "take"))
+    yield patched(jax.numpy, "unstack", functools.partial(_taken, "unstack"))
+    for name in ("index_in_dim", "dynamic_index_in_dim"):
+        yield patched(jax.lax, name, functools.partial(_taken, f"lax.{name}"))
+    yield patched(AbstractRef, "_getitem", _read_from_ref)
+    yield patched(AbstractRef, "_setitem", _written_to_ref)
 
 
 def _indexed(operation: str, original: Callable[..., Array]) -> Callable[..., Array]:
     def hook(array: Array, index: Any, *args: Any, **kwargs: Any) -> Array:
         result = original(array, index, *args, **kwargs)
-        if _picks_one_element(array, index) and _is_the_users():
-            return mark(result, Sighting("scalar_index", operation, user_site() or _NO_LINE))
-        return result
+        return _marker(operation)(result) if _picks_one_element(array, index) else result
 
     return hook
 
@@ -43,10 +52,38 @@ def _indexed(operation: str, original: Callable[..., Array]) -> Callable[..., Ar
 def _iterated(original: Callable[[Array], Iterator[Array]]) -> Callable[[Array], Iterator[Array]]:
     def hook(array: Array) -> Iterator[Array]:
         items = original(array)
-        if not (_picks_one_element(array, 0) and _is_the_users()):
-            return items
-        sighting = Sighting("scalar_index", "iteration", user_site() or _NO_LINE)
-        return (mark(item, sighting) for item in items)
+        return map(_marker("iteration"), items) if _picks_one_element(array, 0) else items
+
+    return hook
+
+
+def _taken(operation: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that is indexing by another name, when it gives single elements."""
+
+    @functools.wraps(original)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        marked = _marker(operation)
+        return jax.tree.map(
+            lambda item: item if item.ndim or not _is_number(item) else marked(item),
+            original(*args, **kwargs),
+        )
+
+    return hook
+
+
+def _read_from_ref(original: Callable[..., Array]) -> Callable[..., Array]:
+    def hook(aval: Any, ref: Any, index: Any) -> Array:
+        value = original(aval, ref, index)
+        return _marker("ref[i]")(value) if _picks_one_element(ref, index) else value
+
+    return hook
+
+
+def _written_to_ref(original: Callable[..., None]) -> Callable[..., None]:
+    def hook(aval: Any, ref: Any, index: Any, value: Any) -> None:
+        if _picks_one_element(ref, index):
+            value = _marker("ref[i] = value")(jax.numpy.asarray(value))
+        original(aval, ref, index, value)
 
     return hook
 
@@ -56,8 +93,13 @@ def _picks_one_element(array: Array, index: Any) -> bool:
     return (
         len(entries) == getattr(array, "ndim", None) != 0
         and all(map(_is_integer, entries))
-        and not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)  # `a, b = split(key)`
+        and _is_number(array)
     )
+
+
+def _is_number(array: Array) -> bool:
+    """As against a random key: `a, b = split(key)` is how they are meant to be used."""
+    return not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
 
 
 def _is_integer(entry: Any) -> bool:
@@ -66,6 +108,16 @@ def _is_integer(entry: Any) -> bool:
     return hasattr(entry, "__index__") and not isinstance(entry, bool)
 
 
-def _is_the_users() -> bool:
-    """Whether JAX was called just to index, rather than indexing for some end of its own."""
-    return all(module_of(frame) in _PLUMBING for frame in jax_frames())
+def _marker(operation: str) -> Callable[[Array], Array]:
+    """What marks an element, unless JAX is indexing for some end of its own."""
+    if any(module_of(frame) not in _PLUMBING for frame in jax_frames()) or _in_a_kernel():
+        return lambda element: element
+    sighting = Sighting("scalar_index", operation, user_site() or _NO_LINE)
+    return lambda element: mark(element, sighting)
+
+
+def _in_a_kernel() -> bool:
+    """A Pallas kernel is the very place to handle single elements."""
+    return "jax._src.pallas" in sys.modules and any(
+        module_of(frame).startswith("jax._src.pallas") for frame, _ in walk_stack(sys._getframe())
+    )

@@ -50,8 +50,8 @@ def walk(jaxpr: Any, outer: Step | None = None, turns: int = 1) -> Iterator[Step
 
 
 def bodies(equation: Any) -> list[Any]:
-    """The programs that an equation runs. A reduction's or a scatter's combiner is not one."""
-    if equation.primitive.name.startswith(("scatter", "reduce")):
+    """The programs that an equation runs. A kernel is one operation, as is a reduction."""
+    if equation.primitive.name.startswith(("scatter", "reduce", "pallas_call")):
         return []
     params = equation.params.values()
     values = [item for value in params for item in (value if type(value) is tuple else [value])]

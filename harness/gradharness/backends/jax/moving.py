@@ -1,12 +1,14 @@
-"""`move`: a copy across that the guards know for ours, as they do its gradient."""
+"""The harness's own copies across, which are no events, and nor are their gradients."""
 
 from typing import Any
 
 import jax
+from jax._src.lib import xla_client
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradharness.backends.jax.devices import Sides
+from gradharness.dtypes import HostArray
 from gradharness.guards.recorder import quiet
 from gradharness.names import Place
 from gradharness.trees import Array
@@ -17,6 +19,12 @@ move_p = Primitive("gradharness_move")
 def move(sides: Sides, array: Array, place: Place) -> Array:
     origin = sides.place_of(array) or ("device" if place == "host" else "host")
     return move_p.bind(array, to=sides.at(place), back=sides.at(origin))
+
+
+def upload(values: HostArray, device: Any) -> Array:
+    """`jax.device_put`, less the generality that is most of its cost for a small array."""
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    return xla_client.batched_device_put(jax.typeof(values), sharding, [values], [device], True)
 
 
 def _copy(array: Array, *, to: Any, back: Any) -> Array:

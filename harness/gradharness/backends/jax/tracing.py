@@ -14,6 +14,7 @@ from jax._src.lax import lax
 from gradharness.backends.jax.compiling import SMALL
 from gradharness.backends.jax.devices import Sides
 from gradharness.backends.jax.jaxprs import Step, walk
+from gradharness.backends.jax.marks import News, Sighting
 from gradharness.backends.jax.programs import CALLBACKS, news_in
 from gradharness.guards.patching import patched
 from gradharness.guards.recorder import Recorder, isolated, listeners, report_rule_site
@@ -42,11 +43,18 @@ def faithful_trace(sides: Sides, jitted: Any, *args: Any) -> Any:
         or any(_is_elsewhere(sides, constant, watched) for constant in jaxpr.consts)
     ):
         return None
-    if watched and (recorder.events or recorder.rule_reports or any(news_in(jaxpr))):
+    if watched and (
+        recorder.events or recorder.rule_reports or not all(map(_is_note, news_in(jaxpr)))
+    ):
         return None
     for site in recorder.rule_sites:
         report_rule_site(site)
     return traced
+
+
+def _is_note(news: News) -> bool:
+    """The hooks tell these when the program runs. Told for both passes, they still fail nothing."""
+    return isinstance(news, Sighting) and news.note
 
 
 def _acts_otherwise_in_jit(sides: Sides, step: Step) -> bool:
