@@ -30,6 +30,7 @@ PROGRAMS = [
     "y = x * 1; xp.put_along_axis(y, i[:2, None], x[:, 2:] ** 2, axis=1)",
     "c = xp.ones(3); y = x * c; c += 1; y = y * c",
     "y = x * fixed; fixed *= 3; y = y * fixed",
+    "fixed[0] = xp.ones(3); fixed += xp.ones(3); y = x * fixed",
     "y = x[i]; i[:] = 0; y = y * x[i]",
     "y = x * x; x *= 2; y = y + xp.sin(x)",
 ]

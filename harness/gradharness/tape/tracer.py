@@ -171,8 +171,6 @@ class Tracer(Operators):
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         name = kernel.name.removeprefix("cupy_")
-        if len(args) > kernel.nin and has_edge(args) and not isinstance(args[-1], Tracer):
-            raise untraced_target()
         if name != kernel.name and isinstance(getattr(np, name, None), np.ufunc):
             return TAPE.functions[name](*args, **kwargs)
         return without_rule(f"the kernel {kernel.name}", kernel, args, kwargs)

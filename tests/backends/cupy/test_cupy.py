@@ -62,8 +62,8 @@ def test_cupys_own_functions_take_traced_arrays(x):
 
     def f(a):
         joined = cupy.concatenate([a, fixed @ a, cupy.matmul(a, fixed), fixed[0] / (a + 3)])
-        picked = cupy.where(joined > 0, cupy.tanh(joined), joined)
-        return cupy.sum(picked) + cupy.linalg.norm(cupy.asarray(a)) + cupy.dot(fixed[0], a)
+        picked = cupy.get_array_module(a).where(joined > 0, cupy.tanh(joined), joined)
+        return cupy.sum(picked) + cupy.linalg.norm(cupy.asarray(a)) + fixed[0].dot(a)
 
     before = dict(vars(cupy))
     assert check(f, x).outcome == "passed"
@@ -77,8 +77,14 @@ def test_a_traced_value_cannot_be_written_into_a_plain_array(gpu, x, write):
         exec(write, names)
         return [names["plain"]]
 
-    with pytest.raises(TypeError, match=r"lose its gradient|Implicit conversion"):
+    with pytest.raises(TypeError, match="lose its gradient"):
         gpu.vjp(f, [x])
+
+
+def test_a_routines_own_reads_are_notes_under_the_tape(x):
+    result = check(lambda a: cupy.linalg.pinv(cupy.outer(a, a) + cupy.diag(a)), x)
+    assert result.outcome == "passed"
+    assert {(event.check, event.note) for event in result.events} == {("host_read", True)}
 
 
 def test_the_random_state_is_seeded_and_put_back(gpu):

@@ -9,12 +9,14 @@ import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 import cupy
 import numpy as np
 
+from gradharness.backends.cupy import tracing
 from gradharness.backends.taped.accesses import picks_one_element, report_indexing
 from gradharness.guards.patching import patched
 from gradharness.guards.recorder import record
@@ -24,6 +26,7 @@ from gradharness.tape.operations import Operation, current_site, report
 from gradharness.tape.operators import ARITHMETIC, UNARY
 
 _LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
+_WRAPPERS = ("array_api_compat._internal", tracing.__name__)  # with no name of their own
 _CONVERTERS = "cupy._creation.from_data"
 # Compiled code leaves no frame, so each method gets one to show where the user's call begins.
 _CALLABLE = {name for name in dir(cupy.ndarray) if callable(getattr(cupy.ndarray, name))}
@@ -172,13 +175,14 @@ def _is_host_array(value: Any) -> bool:
 
 def _entry() -> FrameType:
     """The outermost frame of the call into CuPy that has reached a hook."""
-    entry = frame = sys._getframe(1)
-    while (outer := frame.f_back) and (
-        _module(outer) == __name__ or _module(outer).partition(".")[0] in _LIBRARY
-    ):
-        frame = outer
-        if _module(frame) != "array_api_compat._internal":  # a wrapper with no name of its own
-            entry = frame
+    entry = sys._getframe(1)
+    for frame, _ in walk_stack(entry):
+        module = _module(frame)
+        if module in _WRAPPERS:
+            continue
+        if module != __name__ and module.partition(".")[0] not in _LIBRARY:
+            break
+        entry = frame
     return entry
 
 

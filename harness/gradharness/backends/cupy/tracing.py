@@ -22,6 +22,8 @@ def dispatching() -> Iterator[None]:
             module, _, function = name.rpartition(".")
             owner = attribute(cupy, module) if module else cupy
             stack.enter_context(patched(owner, function, functools.partial(_dispatch, name)))
+        for method, name in {"__setitem__": "assignment", "dot": ".dot"}.items():
+            stack.enter_context(patched(cupy.ndarray, method, functools.partial(_dispatch, name)))
         stack.enter_context(patched(cupy, "get_array_module", _module_of_tracers))
         yield
 
@@ -40,6 +42,7 @@ def _functions_with_rules() -> list[str]:
 
 
 def _dispatch(name: str, original: Function) -> Function:
+    @functools.wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
         traced = library_among((args, tuple(kwargs.values()))) is TAPE
         return (TAPE.functions[name] if traced else original)(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Reading and writing parts of an array."""
+"""Picking and replacing parts of an array."""
 
 from typing import Any
 
@@ -9,13 +9,9 @@ from gradharness.tape.libraries import OWNER, Function, attribute
 from gradharness.tape.namespace import xp
 from gradharness.tape.primitives import composite, differentiable, flat, primitive
 from gradharness.tape.tracer import (
-    NotDifferentiable,
-    Tracer,
-    View,
     has_edge,
     no_rule,
     plain,
-    untraced_target,
 )
 
 
@@ -28,7 +24,7 @@ def _is_array(part: Any) -> bool:
     return OWNER[type(part)] is not None and not isinstance(part, np.generic)
 
 
-def _resident(x: Any, key: Any) -> tuple[Any, ...]:
+def resident_key(x: Any, key: Any) -> tuple[Any, ...]:
     """The key as integers on `x`'s device, so that the backward pass need not read or copy it."""
     parts = [
         xp.asarray(part, dtype=None if len(part) else int)
@@ -109,68 +105,10 @@ get = primitive(_get, lambda g, y, x, key: scatter(g, key, x.shape), view=True)
 scatter: Function = primitive(_scatter, lambda g, y, x, key, shape: _gather(g, key))
 put = primitive(_put, _kept, _written)
 
-composite("indexing")(lambda x, key: get(x, _resident(x, key)))
+composite("indexing")(lambda x, key: get(x, resident_key(x, key)))
 
 
-def _writable(x: Any) -> Tracer:
-    if not isinstance(x, Tracer):
-        raise untraced_target()
-    return x
-
-
-@composite("assignment")
-def _assign(x: Any, key: Any, value: Any) -> None:
-    if isinstance(value, list | tuple) and has_edge(value):
-        value = xp.asarray(value)
-    if isinstance(x, Tracer) or has_edge(value):
-        _writable(x).become(put(x, value, _resident(x, key)))
-    else:
-        x[key] = plain(value)
-
-
-@composite("write_out")
-def _write_out(out: Any, result: Any) -> Any:
-    """`out=`, and with it `+=` and its kin."""
-    (out,) = out if isinstance(out, tuple) else (out,)
-    if isinstance(plain(out), np.generic):  # NumPy's scalars are immutable, so `+=` rebinds.
-        return result
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise TypeError(f"cannot write a result of {result.dtype} into an array of {out.dtype}")
-    _assign(out, ..., result)
-    return out
-
-
-@composite("write_through")
-def _write_through(view: View, new: Any) -> Any:
-    """The owner of a view's memory, once the view holds `new`."""
-    owner = view.owner
-    if owner.dtype != new.dtype:
-        raise NotDifferentiable(
-            "the tape cannot follow a write to the .real or .imag of an array: build a new array"
-        )
-    with quiet():
-        places = xp.asarray(view.of(positions(owner)), device=owner.device)
-        return xp.reshape(put(xp.ravel(owner), new, (places,)), owner.shape)
-
-
-@composite("add.at")
-def _add_at(x: Any, key: Any, values: Any) -> None:
-    key = _resident(x, key)
-    values = xp.asarray(values, dtype=x.dtype, device=x.device)
-    spread = xp.broadcast_to(values, get(plain(x), key).shape)
-    _assign(x, ..., x + scatter(spread, key, x.shape))
-
-
-composite("copyto")(lambda x, values: _assign(x, ..., values))
-composite(".fill")(lambda x, value: _assign(x, ..., value))
-
-
-@composite("fill_diagonal")
-def _fill_diagonal(x: Any, values: Any) -> None:
-    _assign(x, (xp.arange(min(x.shape), device=x.device),) * x.ndim, values)
-
-
-def _axis_key(x: Any, indices: Any, axis: int) -> tuple[Any, ...]:
+def axis_key(x: Any, indices: Any, axis: int) -> tuple[Any, ...]:
     if indices.ndim != x.ndim:
         raise ValueError("the indices and the array must have the same number of dimensions")
     return tuple(
@@ -190,12 +128,7 @@ def flat_if_none(x: Any, axis: int | None) -> tuple[Any, int]:
 @composite("take_along_axis")
 def _take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Any:
     x, axis = flat_if_none(x, axis)
-    return x[_axis_key(x, indices, axis)]
-
-
-@composite("put_along_axis")
-def _put_along_axis(x: Any, indices: Any, values: Any, axis: int) -> None:
-    _assign(x, _axis_key(x, indices, axis), values)
+    return x[axis_key(x, indices, axis)]
 
 
 @composite("take .take")
