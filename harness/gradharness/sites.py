@@ -1,6 +1,7 @@
 """Finding the line of the user's code that is responsible for something."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from traceback import walk_stack, walk_tb
@@ -74,11 +75,10 @@ def _described(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, s
 def definition_site(function: object) -> Site | None:
     """Where a function, or a callable object's `forward` or `__call__`, is written."""
     for candidate in (function, getattr(function, "forward", None), type(function).__call__):
-        while wrapped := getattr(candidate, "__wrapped__", None) or getattr(
-            candidate, "func", None
-        ):
-            candidate = wrapped
-        if (code := getattr(candidate, "__code__", None)) is not None:
-            users = _is_users(getattr(candidate, "__module__", None))
+        while isinstance(candidate, functools.partial):
+            candidate = candidate.func
+        written = inspect.unwrap(candidate) if callable(candidate) else None
+        if (code := getattr(written, "__code__", None)) is not None:
+            users = _is_users(getattr(written, "__module__", None))
             return Site(code.co_filename, code.co_firstlineno) if users else None
     return None

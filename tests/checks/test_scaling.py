@@ -23,7 +23,7 @@ def scaling_of(tmp_path, backend, body, dim="4"):
 
 def test_a_loop_over_rows_is_found_at_its_line_with_the_counts(tmp_path, backend):
     (finding,) = scaling_of(tmp_path, backend, ROWS).findings
-    assert (finding.check, finding.line) == ("scaling", 7)
+    assert (finding.check, finding.phase, finding.line) == ("scaling", "forward", 7)
     assert finding.growth.sizes == [8, 16, 32]
     assert finding.growth.operations[-1] > 3 * finding.growth.operations[0]
 
@@ -43,3 +43,14 @@ def test_a_loop_over_rows_is_found_at_its_line_with_the_counts(tmp_path, backend
 )
 def test_only_linear_growth_fails(tmp_path, backend, body, dim, status):
     assert scaling_of(tmp_path, backend, body, dim).checks["scaling"] == status
+
+
+def test_a_loop_in_a_rule_is_put_down_to_the_backward_pass(tmp_path, backend):
+    lines = [
+        "x",
+        "from gradharness import custom_vjp",
+        "f = custom_vjp(f)",
+        f"f.backward(lambda x, _: {ROWS})",
+    ]
+    (finding,) = scaling_of(tmp_path, backend, "\n  ".join(lines)).findings
+    assert (finding.phase, finding.line) == ("backward", 10)

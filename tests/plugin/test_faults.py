@@ -101,3 +101,10 @@ def test_a_device_side_assert_or_a_full_gpu_fails_one_case(project, device):
     }, finished.output
     assert "device-side assert" in finished.results["asserts[torch]"]["findings"][0]["message"]
     assert "out of memory" in finished.results["exhausts[torch]"]["findings"][0]["message"]
+
+
+def test_a_crash_in_the_first_item_leaves_no_earlier_report_standing(project):
+    project.add(case("aborts", "import os; os.abort()"))
+    project.write("reports/index.html", "all green")
+    assert project.pytest("--grad-fuzz=0").code != 0
+    assert not (project.root / "reports/index.html").exists()

@@ -23,7 +23,7 @@ FlatRule: TypeAlias = Callable[[Arrays, Arrays], Cotangents]  # (cotangents, inp
 
 @dataclass(frozen=True)
 class Partial:
-    """`f` with some arguments held fixed. Not a closure, so that a backend can see what it wraps."""
+    """`f` with some arguments held fixed. Not a closure, so that a backend can look inside."""
 
     f: FlatFunction
     arrays: Arrays

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
+from gradharness.backends.protocol import Arrays
 from gradharness.findings import finding
 from gradharness.guards.recorder import quiet
+from gradharness.names import Phase
 from gradharness.observe import RunFailed, blaming, evaluating, with_fixed_leaves
 from gradharness.problem import Problem
 from gradharness.results import Finding, Growth, Remark
@@ -42,8 +44,11 @@ def scaling(trial: Trial) -> Iterator[Finding | Remark]:
                 f"{n:,} at {dim}={size}" for n, size in zip(totals, sizes, strict=True)
             )
             message = f"the number of operations grows with {dim}: {table}"
-            site = _fastest_growing(counts[0], counts[-1]) or problem.subject.site
-            yield finding("scaling", "forward", message, site, growth=Growth(dim, sizes, totals))
+            site = _fastest_growing(counts[0], counts[-1])
+            in_forward = site in _count(problem.resized(dim, sizes[-1]), backward=False)
+            phase: Phase = "forward" if in_forward else "backward"
+            site = site or problem.subject.site
+            yield finding("scaling", phase, message, site, growth=Growth(dim, sizes, totals))
     for reason in unmeasured:
         all_of_them = len(unmeasured) == len(problem.dims)
         yield Remark("scaling", "not_applicable" if all_of_them else "note", reason)
@@ -58,12 +63,16 @@ def _sizes(allowed: range) -> list[int]:
     return [low, low + (high - low) // 3, high] if high - low >= 3 else []
 
 
-def _count(problem: Problem) -> Counter[Site | None]:
-    subject, leaves = problem.subject, problem.leaves
-    with quiet(), evaluating(subject.backend, leaves, problem.policy.seed) as arrays:
-        f, primals = with_fixed_leaves(subject, leaves, arrays)
-        with blaming("forward"):
-            return subject.backend.count_operations(f, primals)
+def _count(problem: Problem, *, backward: bool = True) -> Counter[Site | None]:
+    subject, leaves, backend = problem.subject, problem.leaves, problem.subject.backend
+
+    def cut_off(arrays: Arrays) -> Arrays:
+        """Nothing flows back from zeros, so only the forward pass is left to count."""
+        return [backend.xp.zeros_like(output) for output in subject(arrays)]
+
+    with quiet(), evaluating(backend, leaves, problem.policy.seed) as arrays, blaming("forward"):
+        f, primals = with_fixed_leaves(subject if backward else cut_off, leaves, arrays)
+        return backend.count_operations(f, primals)
 
 
 def _grows_linearly(sizes: list[int], totals: list[int]) -> bool:

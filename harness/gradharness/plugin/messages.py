@@ -27,7 +27,7 @@ class Message:
 
     result: Result
     case: CaseInfo
-    environment: Environment | None = None  # in each process's first message
+    environment: Environment | None = None  # in each worker's first message
     autopsy: Autopsy | None = None
 
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import pytest
 
-from gradharness.discovery import shown_path
+from gradharness.discovery import is_case_file, shown_path
 from gradharness.environment import describe_environment
 from gradharness.findings import finding
 from gradharness.plugin import messages, options
@@ -37,6 +38,11 @@ class Reporting:
         self._other_tests_passed = False
         self._run: Run | None = None
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        """Before the first case can crash, and leave an earlier run's report to stand for it."""
+        if self._journal is None and is_case_file(Path(nodeid.partition("::")[0])):
+            self._journal = Journal(self._directory, self._own_environment)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (problem := messages.receive_problem(report)) is not None:
@@ -45,8 +51,6 @@ class Reporting:
             self._other_tests_passed |= report.when == "call" and report.passed
             return
         self._environment = self._environment or message.environment
-        if self._journal is None:
-            self._journal = Journal(self._directory, self._described_environment())
         if report.when == "setup":
             self._should_it_die[report.nodeid] = message
             return
@@ -57,7 +61,8 @@ class Reporting:
         messages.show(report, result, message.case)
         self._results.append(result)
         self._cases[message.case.name] = message.case
-        self._journal.add(result, message.case)
+        if self._journal is not None:
+            self._journal.add(result, message.case)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
@@ -88,7 +93,8 @@ class Reporting:
             return
         finished = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._run = Run(
-            environment=self._described_environment(),
+            # A worker's, if one has told it: the controller may be another machine.
+            environment=self._environment or self._own_environment,
             results=sorted(self._results, key=lambda result: result.id),
             cases=dict(sorted(self._cases.items())),
             complete=finished and not (session.shouldfail or session.shouldstop),
@@ -122,11 +128,9 @@ class Reporting:
         passed = verdict.state == "passed"
         terminalreporter.line(str(verdict), bold=True, green=passed, red=not passed)
 
-    def _described_environment(self) -> Environment:
-        """A worker's, if one has told it: the controller may be another machine."""
-        if self._environment is None:
-            self._environment = describe_environment(options.settings(self._config).seed)
-        return self._environment
+    @cached_property
+    def _own_environment(self) -> Environment:
+        return describe_environment(options.settings(self._config).seed)
 
     def _shown(self, path: Path) -> str:
         return shown_path(path, self._config.invocation_params.dir)

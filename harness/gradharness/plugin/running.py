@@ -23,7 +23,9 @@ class Running:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._watchdog = Watchdog(in_worker=hasattr(config, "workerinput"))
-        self._introduced = False
+        self._introduced = not hasattr(
+            config, "workerinput"
+        )  # The controller knows its own machine.
         config.stash[WATCHDOG] = self._watchdog
         config.add_cleanup(self._watchdog.close)
 
