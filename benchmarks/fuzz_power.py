@@ -52,6 +52,7 @@ def holds(options, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bugs", nargs="*", help="the names of some of them; by default, all")
     parser.add_argument("--backend", default="torch")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seeds", type=int, default=10)
@@ -59,6 +60,7 @@ def main():
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()
     names = [case.name for case in load_file(PLANTED) if options.backend in case.backends]
+    names = [name for name in names if not options.bugs or name.rpartition("_")[0] in options.bugs]
     started = time.perf_counter()
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         held = list(pool.map(partial(holds, options), names))

@@ -1,6 +1,7 @@
 """Draws a second, beside Hypothesis driving the stock checkers over the same network and shapes.
 
-Each figure comes from a process of its own, and leaves out the import of the framework.
+Each figure comes from a process of its own, and leaves out imports: both sides first check
+another function once.
 """
 
 import argparse
@@ -42,6 +43,8 @@ code: |
 
 def ours(name, device):
     backend = get_backend(name, device)
+    (other,) = load_bytes(b"title: t\ninputs: {x: {shape: [99]}}\ncode: f = xp.sin", Path("a.yaml"))
+    fuzz_case(other, backend, seed=0, examples=1)
 
     def fuzz():
         result = fuzz_case(CASE, backend, seed=0, examples=None)
@@ -76,6 +79,8 @@ def check_grads(_):
     def f(x, w1, b1, w2):
         return jax.numpy.tanh(x @ w1 + b1) @ w2
 
+    jax.test_util.check_grads(jax.numpy.sin, [jax.numpy.ones(99)], 1, ["rev"])
+
     def check(arrays):
         jax.test_util.check_grads(f, list(map(jax.numpy.asarray, arrays)), 1, ["rev"], eps=1e-6)
 
@@ -89,6 +94,7 @@ def gradcheck(device):
         return torch.tanh(x @ w1 + b1) @ w2
 
     place = "cuda" if device == "cuda" else "cpu"
+    torch.autograd.gradcheck(torch.sin, torch.ones(99, device=place).double().requires_grad_())
     return lambda arrays: torch.autograd.gradcheck(
         f, [torch.tensor(a, device=place, requires_grad=True) for a in arrays]
     )

@@ -1,12 +1,17 @@
 from pathlib import Path
 
 import pytest
-from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
 from gradharness.cases.schema import json_schema
 
-VALIDATOR = Draft202012Validator(json_schema())
+
+@pytest.fixture
+def validator():
+    from jsonschema import Draft202012Validator  # A GPU machine need not have it.
+
+    Draft202012Validator.check_schema(json_schema())
+    return Draft202012Validator(json_schema())
 
 
 @pytest.fixture
@@ -14,11 +19,10 @@ def everything():
     return YAML(typ="safe", pure=True).load(Path(__file__).with_name("everything.yaml"))
 
 
-def test_editors_accept_every_key_with_a_matrix_and_without(everything):
-    Draft202012Validator.check_schema(VALIDATOR.schema)
-    VALIDATOR.validate(everything | {"timeout": "$seconds"})
+def test_editors_accept_every_key_with_a_matrix_and_without(validator, everything):
+    validator.validate(everything | {"timeout": "$seconds"})
     del everything["matrix"], everything["name"]
-    VALIDATOR.validate(everything)
+    validator.validate(everything)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +36,6 @@ def test_editors_accept_every_key_with_a_matrix_and_without(everything):
         {"origin": {}},
     ],
 )
-def test_editors_mark_mistakes(everything, change):
+def test_editors_mark_mistakes(validator, everything, change):
     del everything["matrix"]
-    assert not VALIDATOR.is_valid(everything | change)
+    assert not validator.is_valid(everything | change)

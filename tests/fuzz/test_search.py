@@ -56,6 +56,7 @@ def test_every_backend_finds_a_bug_and_spares_correct_code(backend):
         ("[n]", "xp.max(x)"),
         ("[n]", "xp.sqrt(xp.sum(x * x))"),
         ("[n]", "1 / x"),
+        ("[n]", "x / (xp.sum(x * x) + 1e-24) ** 0.5"),
         ("[n]", "xp.exp(8 * x)"),
         ("[n, n]", "xp.linalg.inv(x)"),
         ("[n, n]", "xp.linalg.slogdet(x)[1]"),

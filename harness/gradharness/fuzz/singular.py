@@ -38,12 +38,10 @@ def _wide(problem: Problem) -> list[Leaf]:
 def _nudged(leaf: Leaf, rng: np.random.Generator) -> Leaf:
     if not leaf.grad:
         return leaf
-    noise = rng.uniform(-_NUDGE, 0, leaf.value.shape)
-    return leaf.holding(leaf.value * (1 + (noise + noise.mT if _mirrored(leaf) else noise)))
-
-
-def _mirrored(leaf: Leaf) -> bool:
-    return leaf.domain in {"symmetric", "spd"}
+    noise = rng.uniform(_NUDGE / 2, _NUDGE, leaf.value.shape)
+    if leaf.domain:  # It keeps its zeros and its symmetry.
+        return leaf.holding(leaf.value * (1 - noise - noise.mT))
+    return leaf.holding(np.where(leaf.value == 0, noise, leaf.value * (1 - noise)))
 
 
 def _values(problem: Problem, leaves: Sequence[Leaf]) -> HostArray | None:
