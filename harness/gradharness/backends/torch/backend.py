@@ -104,7 +104,7 @@ class TorchBackend(TorchDialect, Backend):
         return transforms.jvp(f, primals, tangents)
 
     def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
-        return functions.custom_vjp(forward, backward, inputs)
+        return list(functions.CustomVjp.apply(functions.Rule(forward, backward), *inputs))
 
     def vmap(self, f: FlatFunction) -> FlatFunction:
         return transforms.vmap(f)

@@ -1,5 +1,6 @@
 """The two autograd Functions that the harness adds: a hand-written rule, and a copy across."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,32 +15,35 @@ def is_inexact(tensor: Array) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
-def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
-    # Closed over and not passed in, since vmap takes every argument for data.
-    class CustomVjp(torch.autograd.Function):  # type: ignore[misc]
-        generate_vmap_rule = True
+@dataclass(frozen=True)
+class Rule:
+    forward: FlatFunction
+    backward: FlatRule
 
-        @staticmethod
-        def forward(*inputs: Array) -> tuple[Array, ...]:
-            # torch will not save an input that is also an output.
-            return tuple(
-                output.view_as(output) if any(output is x for x in inputs) else output
-                for output in forward(inputs)
-            )
 
-        @staticmethod
-        def setup_context(ctx: Any, inputs: Arrays, output: Arrays) -> None:
-            ctx.save_for_backward(*inputs)
+class CustomVjp(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
 
-        @staticmethod
-        def backward(ctx: Any, *cotangents: Array) -> Cotangents:
-            return tuple(backward(cotangents, ctx.saved_tensors))
+    @staticmethod
+    def forward(rule: Rule, *inputs: Array) -> tuple[Array, ...]:
+        # torch will not save an input that is also an output.
+        return tuple(
+            output.view_as(output) if any(output is x for x in inputs) else output
+            for output in rule.forward(inputs)
+        )
 
-        @staticmethod
-        def jvp(ctx: Any, *tangents: Array) -> None:
-            raise Unsupported("a custom_vjp function has no forward-mode rule")
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Arrays) -> None:
+        ctx.rule = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
 
-    return list(CustomVjp.apply(*inputs))
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> Cotangents:
+        return None, *ctx.rule.backward(cotangents, ctx.saved_tensors)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Array) -> None:
+        raise Unsupported("a custom_vjp function has no forward-mode rule")
 
 
 class Move(torch.autograd.Function):  # type: ignore[misc]

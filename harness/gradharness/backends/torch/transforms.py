@@ -26,6 +26,7 @@ _NO_RULE = re.compile(
     "|Nested forward mode AD is not supported"
     "|must override the setup_context"
     "|does not have vmap support"
+    "|Tensor that doesn't have storage"
     "|Batching rule not implemented"
     "|that would mutate a captured Tensor"
     "|don't yet support saved tensor hooks"

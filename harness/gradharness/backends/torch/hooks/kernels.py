@@ -14,6 +14,7 @@ from gradharness.backends.torch.hooks.events import report_crossing
 from gradharness.backends.torch.untraced import untraced
 from gradharness.guards.recorder import quiet
 
+_kernel_for = torch._C._dispatch_get_computed_kernel_for_dispatch_key
 _COMPOSITE = "CompositeImplicitAutograd"
 _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -29,15 +30,17 @@ def simulated() -> Iterator[None]:
 
 @contextmanager
 def overriding(key: str) -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
+    # Beneath `torch.library`, whose bookkeeping would double the cost of entering a guard.
+    library = torch._C._dispatch_library("IMPL", "aten", "")
+    dispatch_key = getattr(torch._C.DispatchKey, key)
     try:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
             for name, tensors in _overridable():
-                original = torch.library.get_kernel(f"aten::{name}", key)
-                library.impl(name, _override(RULES[name], original, tensors), key, with_keyset=True)
+                original = _kernel_for(f"aten::{name}", dispatch_key)
+                library.impl(name, dispatch_key, _override(RULES[name], original, tensors), True)
         yield
     finally:
-        library._destroy()
+        library.reset()
 
 
 @functools.cache
