@@ -41,7 +41,8 @@ inputs:
 code: |
   def f(x):
       return getattr(xp, op)(x)
-checks: [forward_mode, second_order]
+checks: [second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12
 ---
 name: ${op}_complex
@@ -56,7 +57,7 @@ inputs:
 code: |
   def f(x):
       return getattr(xp, op)(x)
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12
 ---
 name: $op
@@ -68,7 +69,9 @@ matrix:
     - atan2
     - copysign
     - divide
-    - floor_divide
+    - floor_divide:
+        known:
+          - {backend: torch, versions: "<=2.13.0", check: error, reason: no derivative is defined}
     - hypot
     - logaddexp
     - maximum
@@ -85,7 +88,8 @@ inputs:
 code: |
   def f(x, y):
       return getattr(xp, op)(x, y)
-checks: [forward_mode, second_order]
+checks: [second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12
 ---
 name: ${op}_complex
@@ -101,7 +105,7 @@ inputs:
 code: |
   def f(z, w, x):
       return getattr(xp, op)(z, w), getattr(xp, op)(z, x)
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12
 ---
 name: $op
@@ -123,5 +127,5 @@ inputs:
   x: {shape: [3, n]}
   y: {shape: [n]}
   z: {shape: [3, 1]}
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12

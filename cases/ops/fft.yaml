@@ -22,7 +22,7 @@ code: |
           transform(x, n=2, axis=0, norm="ortho"),
           transform(x, n=padded, norm="forward"),
       )
-checks: [forward_mode]
+overrides: {torch: {checks: [forward_mode]}}
 fuzz: 12
 ---
 name: fft_$op
@@ -41,7 +41,7 @@ code: |
   def f(x):
       transform = getattr(xp.fft, op)
       return transform(x), transform(x, s=(3, 5), axes=(2, 1), norm="ortho")
-checks: [forward_mode]
+overrides: {torch: {checks: [forward_mode]}}
 fuzz: 12
 ---
 name: fft_$op

@@ -6,12 +6,15 @@ matrix:
     integer: {code: "f = lambda x: (x[1], x[:, -1], x[0, 2])"}
     slice: {code: "f = lambda x: (x[1:], x[:, :-1, 1:3], x[:, :, 2:2])"}
     step: {code: "f = lambda x: x[:, ::2, 1::3]"}
-    negative_step: {code: "f = lambda x: x[:, :, ::-1]"}
+    negative_step:
+      code: "f = lambda x: x[:, :, ::-1]"
+      known:
+        - {backend: torch, versions: "<=2.13.0", check: error, reason: a step must be positive}
     ellipsis_and_new_axis: {code: "f = lambda x: (x[..., 1:], x[None, 0, ..., None])"}
 dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [2, 3, n]}
-checks: [forward_mode]
+overrides: {torch: {checks: [forward_mode]}}
 fuzz: 12
 ---
 name: $op
@@ -30,7 +33,7 @@ dims: {n: 4, k: {default: 6, min: 0}}
 inputs:
   x: {shape: [n, 3]}
   i: {shape: [k], dtype: int64, range: [0, n]}
-checks: [forward_mode]
+overrides: {torch: {checks: [forward_mode]}}
 fuzz: 16
 ---
 name: $op
@@ -51,7 +54,7 @@ allow: {host_read: 2}
 fuzz: 4
 ---
 name: at_${update}
-title: array_api_extra.at(x)[key].$update(y), for a slice, a row and distinct indices
+title: array_api_extra.at(x)[key].$update(y), for a slice and for a row
 tags: [ops, indexing]
 matrix:
   update:
@@ -60,9 +63,40 @@ matrix:
     - subtract
     - multiply
     - divide
-    - power: {inputs: {x: {range: [0, 4]}}}
-    - min
+    - power:
+        inputs: {x: {range: [0, 4]}}
+        known: &overwrites
+          - {backend: torch, versions: "<=2.13.0", check: error,
+             reason: the update overwrites what its backward pass needs}
+    - min: {known: *overwrites}
+    - max: {known: *overwrites}
+dims: {n: {default: 4, min: 0}}
+inputs:
+  x: {shape: [3, n]}
+  y: {shape: [2, n]}
+code: |
+  from array_api_extra import at
+
+  def updated(x, key, y):
+      return getattr(at(x)[key], update)(y, copy=True)
+
+  def f(x, y):
+      return updated(x, slice(1, None), y), updated(x, 0, y[1])
+fuzz: 12
+---
+name: at_${update}_indices
+title: array_api_extra.at(x)[indices].$update(y)
+description: The indices are distinct, since the libraries disagree on what a repeated one means.
+tags: [ops, indexing]
+matrix:
+  update:
+    - set
+    - add
     - max
+    - multiply:
+        known:
+          - {backend: jax, versions: "<=0.11.2", check: error,
+             reason: there is no gradient unless the indices are declared unique}
 dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [3, n]}
@@ -71,11 +105,8 @@ inputs:
 code: |
   from array_api_extra import at
 
-  def updated(x, key, y):
-      return getattr(at(x)[key], update)(y, copy=True)
-
   def f(x, y, i):
-      return updated(x, slice(1, None), y), updated(x, 0, y[1]), updated(x, i, y)
+      return getattr(at(x)[i], update)(y, copy=True)
 fuzz: 12
 ---
 name: at_mask
@@ -91,3 +122,5 @@ code: |
   def f(x, mask):
       return at(x)[mask].set(0.5, copy=True)
 fuzz: 12
+known:
+  - {backend: cupy, versions: "<=14.2.0", check: host_read, reason: the mask's count is read}

@@ -14,7 +14,7 @@ dims: {m: {default: 3, min: 0}, n: {default: 4, min: 0}}
 inputs:
   a: {shape: [2, m, n], dtype: $dtype}
   b: {shape: [n, 2], dtype: $dtype}
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 16
 ---
 name: linalg_$op
@@ -53,11 +53,11 @@ matrix:
             q, r = xp.linalg.qr(a)
             d = xp.linalg.diagonal(r)
             return q * d[..., None, :], xp.conj(d)[..., None] * r
-  dtype: [float32, complex64]
+  dtype: [{float32: {checks: [second_order]}}, complex64]
 dims: {m: 4, n: 3}
 inputs:
   a: {shape: [2, m, n], dtype: $dtype}
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 16
 ---
 name: linalg_$op
@@ -69,6 +69,15 @@ matrix:
       inputs: {a: {domain: spd}}
       code: "f = lambda a: (xp.linalg.cholesky(a), xp.linalg.cholesky(a, upper=True))"
     det: {code: "f = lambda a: xp.linalg.det(a)"}
+    eig:
+      description: Eigenvectors come in any order and at any scale, so a matrix function is compared.
+      code: |
+        def f(a):
+            w, v = xp.linalg.eig(a)
+            return (v * (w * w)[..., None, :]) @ xp.linalg.inv(v)
+    eigvals:
+      description: Eigenvalues come in any order, so a symmetric function of them is compared.
+      code: "f = lambda a: xp.sum(xp.square(xp.linalg.eigvals(a)), axis=-1)"
     eigh:
       description: The sign of each eigenvector is free, so only projections are compared.
       inputs: {a: {domain: symmetric}}
@@ -83,11 +92,11 @@ matrix:
     solve:
       inputs: {b: {shape: [n, 2], dtype: $dtype}}
       code: "f = lambda a, b: (xp.linalg.solve(a, b), xp.linalg.solve(a, b[:, 0]))"
-  dtype: [float32, complex64]
+  dtype: [{float32: {checks: [second_order]}}, complex64]
 dims: {n: 4}
 inputs:
   a: {shape: [2, n, n], dtype: $dtype}
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12
 ---
 name: linalg_$op

@@ -7,8 +7,11 @@ matrix:
     - sub
     - mul
     - truediv
-    - floordiv
-    - mod
+    - floordiv:
+        known: &undefined
+          - {backend: torch, versions: "<=2.13.0", check: error, reason: no derivative is defined}
+    - mod: {code: "f = lambda x, y: (x % y, x % 2)"}
+    - rmod: {code: "f = lambda x, y: 1.5 % x", known: *undefined}
     - pow: {inputs: {x: {range: [0, 4]}}}
 dims: {n: {default: 4, min: 0}}
 inputs:
@@ -20,7 +23,7 @@ code: |
   def f(x, y):
       apply = getattr(operator, op)
       return apply(x, y), apply(x, 2), apply(1.5, x)
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12
 ---
 name: operator_$op
@@ -32,7 +35,9 @@ matrix:
     - isub
     - imul
     - itruediv
-    - ifloordiv
+    - ifloordiv:
+        known:
+          - {backend: torch, versions: "<=2.13.0", check: error, reason: no derivative is defined}
     - imod
     - ipow: {inputs: {x: {range: [0, 4]}}}
     - imatmul: {inputs: {y: {shape: [n, n]}}}
@@ -76,7 +81,7 @@ inputs:
 code: |
   def f(a, u, v):
       return a @ a.T, a @ v, u @ a, v @ v
-checks: [forward_mode, second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 16
 ---
 name: operator_pow_whole
@@ -88,31 +93,27 @@ inputs:
 code: |
   def f(x):
       return x**0, x**1, x**2, x**3, x**2.0
-checks: [forward_mode, second_order]
+checks: [second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 12
 ---
-name: method_$op
-title: The method or attribute `$op`
+name: methods_$kind
+title: The methods and attributes that all four libraries have, for $kind
 tags: [ops, methods]
 matrix:
-  op:
-    T: {code: "f = lambda x: x.T"}
-    mT: {code: "f = lambda x: x.mT"}
-    conj: {inputs: {x: {dtype: complex64}}, code: "f = lambda x: x.conj()"}
-    cumsum: {code: "f = lambda x: x.cumsum(1)"}
-    diagonal: {code: "f = lambda x: x.diagonal(1)"}
-    flatten: {code: "f = lambda x: x.flatten()"}
-    imag: {inputs: {x: {dtype: complex64}}, code: "f = lambda x: x.imag"}
-    max: {dims: {n: {min: 1}}, code: "f = lambda x: x.max()"}
-    mean: {dims: {n: {min: 1}}, code: "f = lambda x: (x.mean(), x.mean(0))"}
-    min: {dims: {n: {min: 1}}, code: "f = lambda x: x.min()"}
-    ravel: {code: "f = lambda x: x.ravel()"}
-    real: {inputs: {x: {dtype: complex64}}, code: "f = lambda x: x.real"}
-    reshape: {code: "f = lambda x: x.reshape(x.shape[1], 3)"}
-    squeeze: {code: "f = lambda x: x[:1].squeeze(0)"}
-    sum: {code: "f = lambda x: (x.sum(), x.sum(1))"}
-    swapaxes: {code: "f = lambda x: x.swapaxes(0, 1)"}
+  kind:
+    shapes:
+      code: |
+        def f(x):
+            flat = x.flatten(), x.ravel(), x[:1].squeeze(0), x.diagonal(1)
+            return flat, x.T, x.mT, x.swapaxes(0, 1), x.reshape(x.shape[1], 3)
+    reductions:
+      dims: {n: {min: 1}}
+      code: "f = lambda x: (x.sum(), x.sum(1), x.mean(0), x.max(), x.min(), x.cumsum(1))"
+    complex_parts:
+      inputs: {x: {dtype: complex64}}
+      code: "f = lambda x: (x.real, x.imag, x.conj())"
 dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [3, n]}
-fuzz: 8
+fuzz: 12

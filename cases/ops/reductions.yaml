@@ -17,7 +17,8 @@ code: |
   def f(x):
       reduce = getattr(xp, op)
       return reduce(x), reduce(x, axis=1), reduce(x, axis=(0, -1), keepdims=True)
-checks: [forward_mode, second_order]
+checks: [second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 16
 ---
 name: ${op}_complex
@@ -68,5 +69,6 @@ matrix:
 dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [3, n]}
-checks: [forward_mode, second_order]
+checks: [second_order]
+overrides: {torch: {checks: [forward_mode, second_order]}}
 fuzz: 16

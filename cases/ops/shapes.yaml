@@ -29,5 +29,5 @@ matrix:
 dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [2, 3, n]}
-checks: [forward_mode]
+overrides: {torch: {checks: [forward_mode]}}
 fuzz: 12

@@ -129,3 +129,5 @@ code: |
 expect:
   value: [3, 6]
   grad: {x: [1, 2]}
+known:
+  - {backend: cupy, versions: "<=14.2.0", check: [value, gradient], reason: "gives [1, 1] for [1, 2]"}

@@ -28,6 +28,8 @@ expect:
   grad: {a: [[6, -3], [-2, 1]]}
 known:
   - {backend: torch, versions: "<=2.13.0", check: gradient, reason: gives zeros}
+  - {backend: torch, device: cuda, versions: "<=2.11.0", check: layout,
+     reason: "transposed, the gradient is not zeros"}
 ---
 name: ctc_loss_log_probabilities
 title: The gradient of ctc_loss is with respect to the log-probabilities that it was given
@@ -72,7 +74,8 @@ code:
 expect:
   grad: {table: [[1], [0], [1]]}
 known:
-  - {backend: torch, versions: "<=2.13.0", check: gradient, reason: "gives [1, 0, 0.25]"}
+  - {backend: torch, device: [sim, cpu], versions: "<=2.13.0", check: gradient,
+     reason: "gives [1, 0, 0.25]"}
 ---
 name: avg_pool_channels_last
 title: The gradient of a padded avg_pool2d is the same in channels_last as in contiguous memory

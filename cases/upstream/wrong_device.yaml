@@ -93,7 +93,7 @@ bugs:
 name: pow_host_exponent
 title: A 0-d exponent on the host, which the forward pass accepts, does not break the backward pass
 source: https://github.com/pytorch/pytorch/issues/80061
-tags: [upstream, wrong-device]
+tags: [upstream, wrong-device, fixed]
 inputs:
   x: {value: 3}
   exponent: {value: 2, device: host, grad: false}
