@@ -109,6 +109,15 @@ code: 'f = lambda x: x[0] * 2'""")
     assert "struct: tuple" in result.fuzz.shrunk_case
 
 
+def test_opt_in_checks_may_be_kept_for_an_explicit_budget():
+    text = (
+        HEAD
+        + "checks: [batched, forward_mode]\nfuzz: {examples: 2, checks: batched}\ncode: f = abs"
+    )
+    assert {"batched", "forward_mode"} & fuzzed(text).checks.keys() == {"batched"}
+    assert fuzzed(text, examples=2).checks["forward_mode"] == "passed"
+
+
 def test_a_module_is_fuzzed_over_its_dims():
     text = """
 title: t

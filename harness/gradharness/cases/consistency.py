@@ -171,6 +171,9 @@ def _fuzz(case: Case) -> None:
     for key in ("layouts", "values", "dtypes", "containers"):
         if getattr(case.fuzz, key) == []:
             raise Fault("expected at least one", "fuzz", key)
+    for check in case.fuzz.checks or ():
+        if not any(check in (case.rules_on(backend).checks or ()) for backend in case.backends):
+            raise Fault(f"{check} is not among the case's own `checks`", "fuzz", "checks")
     if case.fuzz.dtypes and case.modules:
         raise Fault("a module's dtype is set by its factory: use a matrix", "fuzz", "dtypes")
     for dtype in case.fuzz.dtypes or ():

@@ -181,6 +181,7 @@ class Fuzz(Model):
     values: Several[Annotated[Pattern, word("kind of values", Pattern)]] | None = None
     dtypes: Several[DType] | None = None
     containers: Several[Annotated[Container, word("container", Container)]] | None = None
+    checks: Several[OptInName] | None = None  # of the case's own, those that the draws run
     programs: bool = False  # draw generated programs in place of the case's inputs
 
 

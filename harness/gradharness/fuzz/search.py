@@ -8,13 +8,13 @@ from gradharness.backends.protocol import Backend
 from gradharness.cases.errors import Fault
 from gradharness.cases.posing import Poser
 from gradharness.cases.schema import Case
-from gradharness.fuzz.judging import failed_checks, judge
+from gradharness.fuzz.judging import PER_DRAW, failed_checks, judge
 from gradharness.fuzz.plan import plan
 from gradharness.fuzz.shrinking import Shrinker
 from gradharness.fuzz.space import Draw, Space
 from gradharness.fuzz.standalone import fails_by_itself, standalone
 from gradharness.fuzz.tally import Tally
-from gradharness.names import CheckName
+from gradharness.names import OPT_IN, CheckName
 from gradharness.results import FuzzReport, Result
 
 # The shares of the case's timeout after which no further draw or shrinking step begins.
@@ -38,12 +38,15 @@ def fuzz_case(
     draws = plan(space, poser.seed, budget, compiles=subject.staged is not subject)
     if not draws:
         raise case.origin.error(Fault("leaves nothing that can be drawn", "fuzz"))
+    only = PER_DRAW
+    if examples is None and case.fuzz.checks is not None:
+        only -= set(OPT_IN) - set(case.fuzz.checks)
     tally = Tally(poser.used_dims)
     for draw in draws:
         if tally.draws and time.monotonic() > started + _DRAWING_ENDS * case.timeout:
             break
         variant = space.variant(draw)
-        result = judge(poser, variant)
+        result = judge(poser, variant, only)
         tally.add(variant, result)
         if new := [check for check in failed_checks(result) if check not in known]:
             shrinker = Shrinker(poser, space, new[0], started + _SHRINKING_ENDS * case.timeout)
