@@ -35,6 +35,8 @@ def checks(seen):
         ("x.select(0, 1)", ["scalar_index"]),
         ("x.__setitem__(0, 5.0)", ["scalar_index"]),
         ("torch.unbind(x), x.unbind(), x[None].unbind()", ["scalar_index"] * 2),
+        ("torch.func.grad(lambda a: a[0])(x)", ["scalar_index"]),
+        ("torch.vmap(torch.func.grad(lambda a: a[0]))(x[None])", []),
         ("list(x)", ["scalar_index"] * 3),
         ("next(iter(x))", ["scalar_index"]),
         ("repr(x)", ["host_read"]),

@@ -86,6 +86,10 @@ def _sorts(elements: Array, among: Array, *, assume_unique: bool = False, **_: A
     return not assume_unique and among.numel() >= int(10 * elements.numel() ** 0.145) > 0
 
 
+def _has_sorter(*_: Any, sorter: Array | None = None, **__: Any) -> bool:
+    return sorter is not None and _not_empty(sorter)
+
+
 def _has_long_slices(tensor: Array, dim: int = -1, *_: Any) -> bool:
     return bool(tensor.ndim and tensor.shape[dim] > 2048)
 
@@ -120,7 +124,7 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(
         ("searchsorted.Tensor", "searchsorted.Scalar"),
-        _reads("searchsorted() with a sorter", lambda *_, sorter=None, **__: sorter is not None),
+        _reads("searchsorted() with a sorter", _has_sorter),
     ),
     "segment_reduce": _reads(
         "segment_reduce()",
@@ -134,7 +138,7 @@ RULES: dict[str, Rule] = {
         (
             *("_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig"),
             *("_linalg_eigvals", "linalg_lstsq.out", "linalg_matrix_exp", "cholesky"),
-            *("linalg_ldl_factor_ex", "linalg_ldl_solve"),
+            *("linalg_ldl_factor_ex", "linalg_ldl_solve", "linalg_pinv.atol_rtol_tensor"),
         ),
         _rule(_STATUS),
     ),

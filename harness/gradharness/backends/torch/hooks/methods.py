@@ -17,6 +17,7 @@ from gradharness.trees import Array
 
 Method = Callable[..., Any]
 
+_functorch = torch._C._functorch
 _CONVERSIONS = {
     "item": "item()",
     "tolist": "tolist()",
@@ -104,7 +105,7 @@ def _selecting(function: Method) -> Method:
         if torch.compiler.is_compiling():
             return result
         taken = result[0] if isinstance(result, tuple) and result else result
-        if getattr(taken, "ndim", None) == 0 and _on_device(taken):
+        if getattr(taken, "ndim", None) == 0 and _holds_elements(taken):
             report_element(f"{function.__name__}()")
         return result
 
@@ -124,19 +125,26 @@ def _iterating(method: Method) -> Method:
     @untraced
     def iterate(tensor: Array) -> Any:
         items = method(tensor)
-        return map(reported, items) if tensor.ndim == 1 and _on_device(tensor) else items
+        return map(reported, items) if tensor.ndim == 1 and _holds_elements(tensor) else items
 
     return iterate
 
 
-def _on_device(tensor: Array) -> bool:
+def _holds_elements(tensor: Array) -> bool:
+    """Whether a 0-d part of this tensor is a single element on the device."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            return False  # Under vmap it is a whole column.
+        tensor = _functorch.get_unwrapped(tensor)
     stand_in = isinstance(tensor, torch._subclasses.FakeTensor)  # as the compiler traces with
     return not (tensor.is_cpu or tensor.is_meta or stand_in)
 
 
 def _is_one_element(tensor: Array, index: Any) -> bool:
     parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not ...]
-    return 0 < len(parts) == tensor.ndim and all(map(_is_integer, parts)) and _on_device(tensor)
+    return (
+        0 < len(parts) == tensor.ndim and all(map(_is_integer, parts)) and _holds_elements(tensor)
+    )
 
 
 def _is_integer(part: Any) -> bool:

@@ -83,6 +83,7 @@ class _Operands:
                 self.any_on_host = True
                 return value
             # One host tensor for each, since some kernels ask whether two arguments are the same.
+            # None asks that of a long list, where looking would take quadratic time.
             for tensor, host in self.pairs[:4]:
                 if tensor is value:
                     return host

@@ -22,7 +22,7 @@ _PORTABLE = (
 # Left to their generic kernels, these would take a branch meant for another kind of device.
 _WHOLE = (
     *("convolution", "convolution_backward", "native_layer_norm", "native_group_norm"),
-    *("one_hot", "_linalg_check_errors"),
+    *("addr", "silu_backward", "mish_backward", "one_hot", "_linalg_check_errors"),
 )
 # Common enough to be worth one trip through Python, where their generic kernels make two.
 _SHORTCUTS = (
