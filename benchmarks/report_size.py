@@ -62,22 +62,26 @@ def enlarged(run, backends, failing_every):
 
 
 def seconds_until(browser, file, ready, then=None):
-    """The median of five visits: to the first frame after `ready`, and for a click on `then`."""
+    """Medians: until the first frame after `ready`, the page's CPU time by then, and a click."""
     frame = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
-    loads, clicks = [], []
-    for _ in range(5):
+    visits = []
+    for _ in range(3):
         page = browser.new_page()
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Performance.enable")
         started = time.perf_counter()
         page.goto(file.as_uri(), timeout=0)
         while not page.evaluate(f"{frame}.then(() => !!document.querySelector({ready!r}))"):
             pass
-        loads.append(time.perf_counter() - started)
+        load = time.perf_counter() - started
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        cpu = next(metric["value"] for metric in metrics if metric["name"] == "ProcessTime")
         started = time.perf_counter()
         if then:
             page.evaluate(f"document.querySelector({then!r}).click(); {frame}")
-        clicks.append(time.perf_counter() - started)
+        visits.append((load, cpu, time.perf_counter() - started))
         page.close()
-    return statistics.median(loads), statistics.median(clicks)
+    return [statistics.median(times) for times in zip(*visits, strict=True)]
 
 
 def peer_report(run, folder):
@@ -89,24 +93,28 @@ def peer_report(run, folder):
     return folder / "peer.html"
 
 
+def show(title, *cells):
+    texts = (cell if isinstance(cell, str) else f"{cell:.2f}" for cell in cells)
+    print(f"{title:30}", *(f"{text:>11}" for text in texts), flush=True)
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         folder = Path(scratch)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         small = real_run(folder)
-        print(f"{'':32}{'MB':>6}{'usable, s':>11}{'filter, s':>11}{'written, s':>12}")
+        show("", "MB", "usable, s", "its CPU, s", "filter, s", "writing, s")
         for title, layout in LAYOUTS.items():
             run = enlarged(small, *layout)
             started = time.process_time()
             publish(run, folder)
             writing, page = time.process_time() - started, folder / "index.html"
-            load, click = seconds_until(browser, page, "#filters:not([hidden])", "[name=failing]")
-            size = page.stat().st_size / 1e6
-            print(f"{title:32}{size:6.1f}{load:11.2f}{click:11.2f}{writing:12.2f}", flush=True)
+            times = seconds_until(browser, page, "#filters:not([hidden])", "[name=failing]")
+            show(title, page.stat().st_size / 1e6, *times, writing)
         if find_spec("pytest_html"):
             page = peer_report(enlarged(small, ["torch"], 20), folder)
-            load, _ = seconds_until(browser, page, ".results-table-row")
-            print(f"{'pytest-html, 5% failing':32}{page.stat().st_size / 1e6:6.1f}{load:11.2f}")
+            times = seconds_until(browser, page, ".results-table-row")
+            show("pytest-html, 5% failing", page.stat().st_size / 1e6, *times[:2])
         else:
             print("pytest-html is not installed, so there is no peer")
 

@@ -96,3 +96,8 @@ def test_the_command_reports_a_killed_run_as_incomplete(tmp_path, capsys):
     journal.close()
     assert "Incomplete" in capsys.readouterr().out
     assert load_run(tmp_path) == run(result(), complete=False)
+
+
+def test_an_item_that_was_skipped_unplaced_joins_its_backends_column():
+    results = [result("a", device="cuda"), result("b", outcome="skipped", device="none")]
+    assert lay_out(run(*results)).columns == [Column("torch", "cuda", None)]

@@ -186,6 +186,13 @@ def test_the_keyboard_is_enough(visit):
     assert shown(page) == ["undecided"]
 
 
+def test_in_a_long_report_a_far_row_is_found_under_its_folder(visit):
+    page = visit(run(*(result(f"case{i:03}") for i in range(150))), fragment="#q=case149")
+    page.get_by_role("rowheader", name="case149").wait_for()
+    assert page.locator("tr.case:not([hidden])").count() == 1
+    assert page.locator(".folder").is_visible()
+
+
 def test_a_narrow_screen_does_not_scroll_sideways(visit):
     page = visit(RUN, BASELINE, viewport={"width": 360, "height": 700})
     cell(page, "wrong[torch]@sim").click()

@@ -90,7 +90,8 @@ def failing(results: Iterable[Result]) -> list[Result]:
 
 def _columns(results: list[Result]) -> Callable[[Result], Column]:
     placed = [result for result in results if result.device != NOWHERE]
-    homes = {(result.backend, result.machine): result.device for result in reversed(placed)}
+    neighbours = {(result.backend, result.machine): result for result in placed}
+    strangers = {result.backend: result for result in placed}
     contested = {
         (twins[0].backend, twins[0].device)
         for twins in grouped(placed, lambda r: (item_name(r), r.device)).values()
@@ -98,9 +99,10 @@ def _columns(results: list[Result]) -> Callable[[Result], Column]:
     }
 
     def column_of(result: Result) -> Column:
-        backend, device, machine = result.backend, result.device, result.machine
-        if device == NOWHERE:
-            device = homes.get((backend, machine), NOWHERE)
+        backend = result.backend
+        if result.device == NOWHERE:  # It joins a column of its backend, if there is one.
+            result = neighbours.get((backend, result.machine)) or strangers.get(backend, result)
+        device, machine = result.device, result.machine
         return Column(backend, device, machine if (backend, device) in contested else None)
 
     return column_of

@@ -11,7 +11,11 @@ def merge(runs: Sequence[Run]) -> Run:
     """Runs in the same environment are shards of one machine. No failure is ever dropped."""
     machines: list[Environment] = []
     kept: dict[tuple[str, str, str, int], Result] = {}
-    notices = [notice for run in runs for notice in run.notices]
+    notices = [
+        f"run {number}: {notice}" if len(runs) > 1 else notice
+        for number, run in enumerate(runs, 1)
+        for notice in run.notices
+    ]
     for run in runs:
         numbers = [_enrol(machines, machine) for machine in run.machines or [run.environment]]
         for found in run.results:

@@ -10,6 +10,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from gradharness.advice import ADVICE
+from gradharness.names import BACKENDS
 from gradharness.report.baseline import Change, Comparison
 from gradharness.report.markup import tag
 from gradharness.report.matrix import Matrix, Row, address, failing, lay_out
@@ -21,6 +22,7 @@ from gradharness.results import Result, Run
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = ("dom.js", "charts.js", "detail.js", "filters.js", "main.js")
+_LONG = 100  # cases
 _FLAGS = {
     "failing": "Failing",
     "disagree": "Backends disagree",
@@ -51,16 +53,20 @@ def render_page(run: Run, comparison: Comparison | None) -> str:
         tag("style", Markup(_asset("report.css"))),
     )
     cases = tag(
-        "section.crowded" if len(matrix.columns) > 4 else "section",
+        "section",
         _filters(run, has_baseline=comparison is not None),
         tag("div.scroller", render_table(matrix, changes)),
         tag("p", "No case matches.", id="nothing", hidden=""),
         id="cases",
     )
     body = tag(
-        "body",
+        "body.long" if len(matrix.rows) > _LONG else "body",
         render_header(run, verdict, comparison),
-        tag("main", render_overview(run, matrix, comparison, changes), cases),
+        tag(
+            "main.crowded" if len(matrix.columns) > len(BACKENDS) else "main",
+            render_overview(run, matrix, comparison, changes),
+            cases,
+        ),
         tag("aside", id="detail", aria_label="Result", tabindex=-1, hidden=""),
         tag("script", _packed(data), id="data", type="application/gzip"),
         tag("script", Markup(script), type="module"),
@@ -87,7 +93,7 @@ def _filters(run: Run, has_baseline: bool) -> Markup:
     }
     return tag(
         "form",
-        tag("input", type="search", name="q", placeholder="Search  ( / )", aria_label="Search"),
+        tag("input", type="search", name="q", placeholder="Search", aria_label="Search"),
         (
             tag("label", tag("input", type="checkbox", name=flag), label)
             for flag, label in _FLAGS.items()

@@ -78,19 +78,17 @@ def _encode(text: str) -> bytes:
 
 
 def _plain(value: Any) -> Any:
+    if value is None or type(value) in (int, bool):
+        return value
     if isinstance(value, str):
         return str(value) if value.isascii() else _encode(value).decode()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int):
-        return int(value)
+    if isinstance(value, (list, tuple)):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return dict(zip(map(_plain, value), map(_plain, value.values()), strict=True))
     if isinstance(value, float):
         # Only an error can be NaN or infinite, and both mean "as wrong as can be".
         return float(value) if math.isfinite(value) else sys.float_info.max
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
         return {name: _plain(item) for name, item in vars(value).items()}
     return _plain(value.tolist())  # NumPy's scalars and arrays

@@ -13,6 +13,7 @@ from gradharness.report.verdict import MARKS, counted, failed_checks
 from gradharness.results import Result
 
 DEVICES = {"sim": "simulated", "cuda": "cuda GPU", "cpu": "cpu, no guards", NOWHERE: "not run"}
+_BLOCK = 25  # rows; in a long report, the browser lays out only the blocks in view
 
 
 def link_to(result: Result) -> str:
@@ -26,7 +27,14 @@ def render_table(matrix: Matrix, changes: Mapping[str, Change]) -> Markup:
         _folder(folder, list(rows), matrix.columns, changes)
         for folder, rows in groupby(matrix.rows, lambda row: row.folder)
     ]
-    return tag("table", tag("thead", head), folders, id="matrix", aria_label="Cases by backend")
+    return tag(
+        "table",
+        tag("thead", head),
+        folders,
+        id="matrix",
+        aria_label="Cases by backend",
+        style=f"--columns: {len(matrix.columns)}",
+    )
 
 
 def _heading(column: Column) -> Markup:
@@ -37,17 +45,20 @@ def _heading(column: Column) -> Markup:
 
 def _folder(
     folder: str, rows: list[Row], columns: list[Column], changes: Mapping[str, Change]
-) -> Markup:
+) -> Iterator[Markup]:
     broken = sum(bool(failing(row.results)) for row in rows)
     heading = tag(
         "th",
         f"{folder}/",
         tag("small", counted(len(rows), "case")),
         badge("failed", f"{broken:,} failing") if broken else None,
-        scope="rowgroup",
         colspan=len(columns) + 1,
     )
-    return tag("tbody", tag("tr.folder", heading), (_row(row, columns, changes) for row in rows))
+    yield tag("tbody.folder", tag("tr", heading))
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        lines = (_row(row, columns, changes) for row in block)
+        yield tag("tbody.block", lines, style=f"--rows: {len(block)}")
 
 
 def _row(row: Row, columns: list[Column], changes: Mapping[str, Change]) -> Markup:

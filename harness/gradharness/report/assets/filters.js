@@ -59,8 +59,14 @@ function applyFilters() {
   for (const row of rows) row.element.toggleAttribute("hidden", !passes(row));
 
   const shown = rows.filter((row) => !row.element.hidden);
-  const folders = new Set(shown.map((row) => row.element.parentElement));
-  for (const folder of byId("matrix").tBodies) folder.hidden = !folders.has(folder);
+  let folder;
+  for (const body of byId("matrix").tBodies) {
+    const count = body.querySelectorAll(".case:not([hidden])").length;
+    if (body.matches(".folder")) folder = body;
+    body.style.setProperty("--rows", count);
+    body.hidden = count === 0;
+    if (count > 0) folder.hidden = false;
+  }
   byId("shown").value = `${filters.length ? `${shown.length.toLocaleString("en")} of ` : ""}${counted(rows.length, "case")}`;
   byId("nothing").hidden = shown.length > 0;
 }
