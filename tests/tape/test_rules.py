@@ -12,8 +12,6 @@ from gradharness.guards.recorder import Recorder
 from gradharness.guards.watching import watching
 from gradharness.leaves import Leaf
 
-pytestmark = pytest.mark.gpu
-
 SHAPES = {"x": (2, 3), "y": (2, 3), "v": (3,), "w": (3,), "m": (3, 3), "n": (3, 3), "s": ()}
 SHAPES |= {"t": (2, 3, 4), "b": (2, 3, 3), "one": (1, 1), "e": (0, 3), "p": (2, 3), "h": (2, 3)}
 NARROW = {"float64": "float32", "complex128": "complex64"}
@@ -91,6 +89,7 @@ def _assert_is_gradient(subject, f):
         assert _dot([gradients[k]], [direction]) == pytest.approx(slope, rel=2e-6, abs=2e-7)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("source", "dtype", "eventful"), list(_expressions()))
 def test_first_and_second_derivatives(taped, source, dtype, eventful):
     subject = Subject(taped, source, dtype)

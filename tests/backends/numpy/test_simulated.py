@@ -30,6 +30,7 @@ def test_plain_code_is_guarded(m):
     [
         ("xp.apply_along_axis(lambda row: row[0], 1, m)", ["scalar_index"]),
         ("xp.apply_along_axis(lambda row: row.sum(), 1, m)", []),
+        ("m.fill(m.ptp())", ["host_read"]),
         ("m.put(0, 1.0)", ["scalar_index"]),
         ("xp.split(m, np.cumsum([1, 1]), axis=1)", []),
         ("xp.random.default_rng(0).normal(size=3) * m", []),

@@ -10,11 +10,11 @@ from gradharness.tape.libraries import library_among, words
 # The size of the result depends on the values, or they are checked or formatted on the host.
 _READS = words(
     """argpartition argwhere array2string array_repr array_str asarray_chkfinite bincount choose
-    compress delete diag_indices_from extract flatnonzero format_float_positional
-    format_float_scientific histogram histogram2d histogramdd intersect1d mask_indices nanmax nanmin
-    nonzero place polymul putmask save savetxt savez savez_compressed setdiff1d setxor1d
-    shares_memory tril_indices tril_indices_from trim_zeros triu_indices triu_indices_from union1d
-    unique unique_all unique_counts unique_inverse unique_values unravel_index"""
+    compress delete diag_indices_from extract flatnonzero histogram histogram2d histogramdd
+    intersect1d mask_indices nanmax nanmin nonzero place polymul putmask save savetxt savez
+    savez_compressed setdiff1d setxor1d shares_memory tril_indices tril_indices_from trim_zeros
+    triu_indices triu_indices_from union1d unique unique_all unique_counts unique_inverse
+    unique_values unravel_index"""
 )
 # cuSOLVER reports its status through the host.
 _STATUS_READS = {
@@ -27,6 +27,9 @@ _READ_ARGUMENTS: dict[str, tuple[slice, str]] = {
     "around": (slice(1, 2), "decimals"),
     "average": (slice(2, 3), "weights"),
     "diag_indices": (slice(0, 1), "n"),
+    "fill": (slice(1, 2), "value"),
+    "format_float_positional": (slice(0, 1), "x"),
+    "format_float_scientific": (slice(0, 1), "x"),
     "gradient": (slice(1, None), ""),
     "linspace": (slice(0, 3), "start stop num"),
     "logspace": (slice(0, 3), "start stop num"),

@@ -9,7 +9,7 @@ from gradharness.backends.numpy import habits
 from gradharness.backends.numpy.array import SimArray, report, unwrap
 from gradharness.backends.taped.accesses import MIXED, picks_one_element, unstack
 from gradharness.tape.libraries import Function, Library, each_array, library_among, standard
-from gradharness.tape.namespace import numpy_name
+from gradharness.tape.namespace import numpy_name, xp
 from gradharness.tape.operations import Operation
 from gradharness.tape.tracer import TAPE
 
@@ -186,6 +186,7 @@ def _array_function(_: SimArray, function: Any, types: Any, args: Any, kwargs: A
 
 
 _members = {name: _method(name) for name in habits.METHODS}
+_members |= {"ptp": xp.ptp}  # CuPy has kept this method, and NumPy has not
 _members |= {"__array_ufunc__": _array_ufunc, "__array_function__": _array_function}
 for _name, _member in _members.items():
     setattr(SimArray, _name, _member)

@@ -6,7 +6,7 @@ from gradharness.tape.namespace import xp
 from gradharness.tape.primitives import composite
 
 _SAME = """all any argmax argmin argsort conj conjugate cumprod cumsum diagonal max mean min nonzero
-    prod ravel round searchsorted squeeze std sum swapaxes var"""
+    prod ptp ravel round searchsorted squeeze std sum swapaxes var"""
 
 for _name in _SAME.split():
     composite(f".{_name}")(getattr(xp, _name))
