@@ -47,11 +47,14 @@ def test_each_turn_counts_at_the_users_line(f, culprit, backend, marked_line):
     assert (large - small).most_common(1)[0][0] == (__file__, marked_line(culprit))
 
 
-def test_a_loop_in_the_backward_pass_counts(backend):
+def test_a_loop_in_a_rule_counts_at_the_rules_line(backend, marked_line):
+    def rule(_, g):
+        return (jnp.stack([2 * row for row in g]),)  # here
+
     identity = jax.custom_vjp(lambda m: m)
-    identity.defvjp(lambda m: (m, None), lambda _, g: (jnp.stack([2 * row for row in g]),))
-    small, middle, large = (count.total() for count in counts(backend, identity))
-    assert small < middle < large
+    identity.defvjp(lambda m: (m, None), rule)
+    small, _, large = counts(backend, identity)
+    assert set(large - small) == {(__file__, marked_line(rule))}
 
 
 def test_whole_array_code_does_not_grow(backend):

@@ -92,3 +92,19 @@ assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
 """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("XLA_PYTHON_CLIENT")}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key: jax.random.bernoulli(key, 0.7, (9,)),
+        lambda key: jax.random.normal(key, (9,)),
+        lambda key: jax.random.randint(key, (9,), -3, 1000),
+        lambda key: jax.random.categorical(key, jnp.zeros((9, 5))),
+    ],
+)
+def test_a_key_draws_the_same_in_the_reference(draw, backend):
+    narrow = np.asarray(draw(jax.random.key(1)))
+    with backend.evaluating(0, wide=True):
+        wide = np.asarray(draw(jax.random.key(1)))
+    np.testing.assert_allclose(wide, narrow, atol=1e-5)

@@ -171,6 +171,7 @@ def test_an_index_under_checkpoint_is_seen(x, events):
         lambda a: jnp.arange(0.0, 1.0, 0.25) + a[::-1],
         lambda a: jax.device_put(a, jax.devices()[0]) + a,
         lambda a: jnp.from_dlpack(a),
+        jax.jit(lambda a: (sine_on_host(a), a * 2)[1]),
         lambda a: [jnp.unstack(a.reshape(2, 2)), jnp.take(a, jnp.arange(2)), jnp.median(a)],
     ],
 )
@@ -217,6 +218,11 @@ def test_an_array_made_on_the_host_by_default_is_on_the_host(x, host, events):
         return float(np.asarray(ones)[0]) * x * ones
 
     assert events(mixed) == [(TRANSFER, "forward", 1)]
+
+
+def test_reading_a_constant_to_compile_it_is_a_note(x, watch):
+    (event,) = watch(jax.jit(lambda a: a * x), x).events
+    assert (event.check, event.note) == (READ, True)
 
 
 def test_another_thread_is_watched(x, events):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gradharness import custom_vjp
+from gradharness import CheckFailed, check, custom_vjp
 from gradharness.errors import Unsupported
 from gradharness.results import Finding
 
@@ -117,3 +117,9 @@ def test_forward_mode_through_a_rule_is_unsupported(outer, backend, x):
     f = outer(native(lambda g: (g,)))
     with pytest.raises(Unsupported):
         backend.jvp(lambda arrays: [f(arrays[0])], [x], [x])
+
+
+def test_a_native_rule_is_inspected_on_the_host_too(x):
+    f = native(lambda g: (g.astype(jnp.float16),))
+    with pytest.raises(CheckFailed, match="what the rule of total returns for a is float16"):
+        check(lambda a: f(a.astype(jnp.float16).astype(a.dtype)), x, device="cpu")

@@ -69,7 +69,7 @@ class JaxBackend(Containers, Backend):
     def put(self, leaf: Leaf) -> Array:
         # Copied first, because a CPU client takes over aligned memory as it is.
         values = np.array(leaf.value, dtype=jnp.dtype(leaf.dtype))
-        if not settings.can_hasten(self._sides):
+        if not settings.knows_internals(self._sides):
             return jax.device_put(values, self._sides.at(leaf.place))
         from gradharness.backends.jax.moving import upload
 
@@ -118,7 +118,7 @@ class JaxBackend(Containers, Backend):
         return lambda arrays: compiled(list(arrays))
 
     def stage(self, f: FlatFunction) -> FlatFunction:
-        if not settings.can_hasten(self._sides):
+        if not settings.knows_internals(self._sides):
             return f
         from gradharness.backends.jax.staging import Staged
 

@@ -16,7 +16,7 @@ from jax._src.lax import lax
 
 from gradharness.backends.jax.callers import jax_frames
 from gradharness.backends.jax.calls import current_site, gave, gave_host_values, operation_name
-from gradharness.backends.jax.devices import Sides, is_numpy
+from gradharness.backends.jax.devices import is_numpy, watched_sides
 from gradharness.backends.jax.marks import Sighting
 from gradharness.backends.jax.programs import CALLBACKS
 from gradharness.guards.patching import patched
@@ -34,8 +34,7 @@ class _ThreadState(threading.local):
 
 
 class Crossings:
-    def __init__(self, sides: Callable[[], Sides]) -> None:
-        self.sides = sides
+    def __init__(self) -> None:
         self._thread = _ThreadState()
         self._meant_for_host: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
@@ -50,7 +49,7 @@ class Crossings:
             yield patched(primitive, "impl", functools.partial(self._printed, primitive.name))
 
     def on_device(self, array: Any) -> bool:
-        return isinstance(array, jax.Array) and self.sides().place_of(array) == "device"
+        return isinstance(array, jax.Array) and watched_sides().place_of(array) == "device"
 
     @contextmanager
     def as_one(self) -> Iterator[None]:
@@ -111,7 +110,7 @@ class Crossings:
         def hook(*arrays: Any, **params: Any) -> Any:
             with self.as_one():
                 copies = original(*arrays, **params)
-            self.sides().note_births(copies)
+            watched_sides().note_births(copies)
             for array, copy in zip(arrays, copies, strict=True):
                 self.carried([array], to_device=self.on_device(copy))
             return copies
@@ -132,7 +131,7 @@ class Crossings:
 
         def hook(x: Any, *args: Any, **kwargs: Any) -> Array:
             array = original(x, *args, **kwargs)
-            if isinstance(x, jax.core.Tracer) and self.sides().place_of(x) == "host":
+            if isinstance(x, jax.core.Tracer) and watched_sides().place_of(x) == "host":
                 self._meant_for_host[id(array)] = array
             return array
 

@@ -92,6 +92,15 @@ def sides_of(device: Device) -> Sides:
     return Sides(device, _simulated() if device == "sim" else host, host)
 
 
+watched: list[Sides] = []  # those whose hooks are in place
+
+
+def watched_sides() -> Sides:
+    """How hooks see arrays. The simulated device's view takes in a GPU too."""
+    devices = {sides.device for sides in watched}
+    return sides_of("sim" if "sim" in devices else "cuda" if devices else "cpu")
+
+
 def has_gpu() -> bool:
     return bool(_devices("cuda"))
 

@@ -12,6 +12,8 @@ from jax._src.interpreters import pxla
 
 from gradharness.backends.jax.calls import current_site
 from gradharness.backends.jax.crossings import Crossings
+from gradharness.backends.jax.devices import watched_sides
+from gradharness.backends.jax.jaxprs import constants
 from gradharness.backends.jax.marks import News, RuleReport, Sighting, mark_p
 from gradharness.backends.jax.programs import news_in
 from gradharness.guards.patching import patched
@@ -29,7 +31,7 @@ class Executions:
         self._crossings = crossings
 
     def patches(self) -> Iterator[AbstractContextManager[None]]:
-        yield patched(pxla, "lower_sharding_computation", _lowered)
+        yield patched(pxla, "lower_sharding_computation", self._lowered)
         yield patched(pxla.MeshComputation, "compile", _compiled)
         yield patched(pjit, "_pjit_call_impl_python", self._jitted)
         yield patched(jax.stages.Compiled, "__call__", self._compiled_ahead)
@@ -42,12 +44,24 @@ class Executions:
             news.tell()
         return array
 
+    def _lowered(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def hook(jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+            with quiet():
+                computation = original(jaxpr, *args, **kwargs)
+            if any(map(self._crossings.on_device, constants(jaxpr))):
+                operation = "compiling a function that closes over an array"
+                Sighting("host_read", operation, current_site(), note=True).tell()
+            setattr(computation, _NEWS, list(news_in(jaxpr)))
+            return computation
+
+        return hook
+
     def _jitted(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def hook(*arrays: Any, **params: Any) -> Any:
             with self._crossings.as_one():
                 returned = original(*arrays, **params)
-            results, executable, _, constants = returned
-            self._ran(executable, [*constants, *arrays], results)
+            results, executable, _, hoisted = returned
+            self._ran(executable, [*hoisted, *arrays], results)
             return returned
 
         return hook
@@ -63,7 +77,7 @@ class Executions:
         return hook
 
     def _ran(self, executable: Any, arrays: Sequence[Any], results: Sequence[Any]) -> None:
-        self._crossings.sides().note_births(results)
+        watched_sides().note_births(results)
         if not listeners():
             return
         witness = next((a for a in (*results, *arrays) if isinstance(a, jax.Array)), None)
@@ -76,16 +90,6 @@ class Executions:
                 news.tell()
             elif on_device:
                 replace(news, site=news.site or current_site()).tell()
-
-
-def _lowered(original: Callable[..., Any]) -> Callable[..., Any]:
-    def hook(jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-        with quiet():  # Lowering reads the arrays that a function closes over.
-            computation = original(jaxpr, *args, **kwargs)
-        setattr(computation, _NEWS, list(news_in(jaxpr)))
-        return computation
-
-    return hook
 
 
 def _compiled(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -49,6 +49,12 @@ def walk(jaxpr: Any, outer: Step | None = None, turns: int = 1) -> Iterator[Step
             yield from walk(body, step, turns * length)
 
 
+def constants(jaxpr: Any) -> Iterator[Any]:
+    """What a program closes over, at any depth."""
+    for program in (jaxpr, *(body for step in walk(jaxpr) for body in bodies(step.equation))):
+        yield from getattr(program, "consts", ())
+
+
 def bodies(equation: Any) -> list[Any]:
     """The programs that an equation runs. A kernel is one operation, as is a reduction."""
     if equation.primitive.name.startswith(("scatter", "reduce", "pallas_call")):

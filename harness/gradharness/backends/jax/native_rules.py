@@ -3,15 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import api_util, core, source_info_util
 
-from gradharness.backends.jax.devices import Sides, concrete, is_numpy
+from gradharness.backends.jax.devices import Sides, concrete, is_numpy, watched_sides
 from gradharness.backends.jax.marks import PERMIT, RuleReport, Sighting, mark
+from gradharness.backends.jax.sharing import Shared
 from gradharness.dtypes import is_inexact
 from gradharness.findings import finding
 from gradharness.guards.patching import patched
@@ -20,26 +21,24 @@ from gradharness.results import ArrayInfo
 from gradharness.sites import Site, definition_site
 from gradharness.spaces import inspect_cotangent
 
-
-def patches(sides: Callable[[], Sides]) -> Iterator[AbstractContextManager[None]]:
-    yield patched(jax.custom_vjp, "__call__", functools.partial(_called, sides))
+watching_rules = Shared(lambda: [patched(jax.custom_vjp, "__call__", _called)])
 
 
-def _called(sides: Callable[[], Sides], original: Callable[..., Any]) -> Callable[..., Any]:
+def _called(original: Callable[..., Any]) -> Callable[..., Any]:
     def hook(function: Any, *args: Any, **kwargs: Any) -> Any:
         rule = function.bwd
         if rule is None:
             return original(function, *args, **kwargs)
-        here = sides()
+        sides = watched_sides()
         inspected = _is_the_users(rule) and not getattr(function, "with_logs", False)
-        inputs = _inputs(here, function, args, kwargs) if inspected else None
+        inputs = _inputs(sides, function, args, kwargs) if inspected else None
 
         @functools.wraps(rule)
         def watched(*given: Any) -> Any:
             with _own_lines():
                 returned = rule(*given)
                 if inputs is not None:
-                    _inspect(here, function, inputs, returned)
+                    _inspect(sides, function, inputs, returned)
             return returned
 
         twin: Any = object.__new__(type(function))

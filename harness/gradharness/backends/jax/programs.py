@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from jax._src.interpreters.partial_eval import dce_jaxpr
+
 from gradharness.backends.jax.jaxprs import Step, walk
 from gradharness.backends.jax.marks import PERMIT, News, RuleReport, Sighting, mark_p
 
@@ -24,7 +26,13 @@ _STEERED_FROM_HOST = {
 
 
 def news_in(jaxpr: Any) -> Iterator[News]:
-    for step in walk(jaxpr):
+    steps = list(walk(jaxpr))
+    if any(step.name in CALLBACKS for step in steps):
+        # A pure callback whose result is not used never runs.
+        live, _ = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.jaxpr.outvars))
+        steps = [step for step in steps if step.name not in CALLBACKS]
+        steps += [step for step in walk(live) if step.name in CALLBACKS]
+    for step in steps:
         news = _news_of(step)
         if isinstance(news, RuleReport):
             yield news

@@ -11,8 +11,8 @@ from gradharness.backends.jax.devices import Sides, listing_the_default_device
 OPTIMISED = "gradharness_optimised"  # a function of this name is compiled as the user's would be
 
 
-def can_hasten(sides: Sides) -> bool:
-    """Speed needs private interfaces, and "cpu" has to work on any release, old or new."""
+def knows_internals(sides: Sides) -> bool:
+    """Whether private interfaces may be used: "cpu" has to work on any release, old or new."""
     return sides.device != "cpu" or (0, 10) <= jax.__version_info__ < (0, 12)
 
 
@@ -22,10 +22,13 @@ def evaluating(sides: Sides, *, wide: bool) -> Iterator[None]:
         stack.enter_context(jax.default_device(sides.accelerator))
         if sides.device == "sim":
             stack.enter_context(listing_the_default_device)
-        if can_hasten(sides):
-            from gradharness.backends.jax.compiling import quickly
+        if knows_internals(sides):
+            from gradharness.backends.jax import compiling, draws, native_rules
 
-            stack.enter_context(quickly())
+            stack.enter_context(compiling.quickly())
+            stack.enter_context(native_rules.watching_rules)
+            if wide and not jax.config.jax_enable_x64:
+                stack.enter_context(draws.as_in_32_bits())
         if wide:
             module = jax if hasattr(jax, "enable_x64") else jax.experimental  # as it was until 0.8
             stack.enter_context(module.enable_x64(True))

@@ -1,0 +1,52 @@
+"""Keeping what a random key draws when the harness turns on 64-bit types.
+
+JAX would draw other numbers for float64, so dropout would drop other elements in the reference.
+Every distribution is built on the two functions here.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradharness.backends.jax.sharing import Shared
+from gradharness.guards.patching import patched
+from gradharness.trees import Array
+
+_IN_32_BITS = jax.make_user_context(False)
+_RANDOM = sys.modules[jax.random.uniform.__module__]
+
+
+@contextmanager
+def as_in_32_bits() -> Iterator[None]:
+    """Applies to this thread alone."""
+    with _patches, _IN_32_BITS(True):
+        yield
+
+
+def _uniform(original: Callable[..., Array]) -> Callable[..., Array]:
+    def hook(key: Array, minval: Any, maxval: Any, shape: Any, dtype: Any) -> Array:
+        if not _IN_32_BITS.value or dtype != jnp.float64:
+            return original(key, minval, maxval, shape, dtype)
+        unit = original(key, 0.0, 1.0, shape, jnp.dtype("float32")).astype(dtype)
+        low, high = jnp.asarray(minval, dtype), jnp.asarray(maxval, dtype)
+        return jnp.maximum(low, low + unit * (high - low))
+
+    return hook
+
+
+def _randint(original: Callable[..., Array]) -> Callable[..., Array]:
+    def hook(key: Array, minval: Any, maxval: Any, shape: Any, dtype: Any) -> Array:
+        if not _IN_32_BITS.value or dtype != jnp.int64:
+            return original(key, minval, maxval, shape, dtype)
+        return original(key, minval, maxval, shape, jnp.dtype("int32")).astype(dtype)
+
+    return hook
+
+
+_patches = Shared(
+    lambda: [patched(_RANDOM, "_uniform", _uniform), patched(_RANDOM, "_randint", _randint)]
+)
