@@ -11,6 +11,8 @@ def capture(flat: Flat, backend: Backend) -> list[Leaf]:
     """A leaf for each array, to be placed on the device wherever the array is now."""
     leaves = []
     for path, array in zip(flat.paths, flat.arrays, strict=True):
+        if "sparse" in str(getattr(array, "layout", "")):
+            raise ValueError(f"{path} is sparse: pass it dense, and make it sparse inside f")
         fetched, state = fetch(backend, path, array), path in flat.state
         dtype = fetched.info.dtype
         grad = is_inexact(dtype) and not state

@@ -12,10 +12,9 @@ import numpy as np
 
 from gradharness.dtypes import HostArray
 from gradharness.oracle.rounding import Arrays, Mismatch, Probe, magnitude, mismatch, ulps
-from gradharness.oracle.surface import FLOAT64
+from gradharness.oracle.surface import BFLOAT16, FLOAT32, FLOAT64, TF32
 from gradharness.problem import Tolerance
 
-FLOAT32, TF32, BFLOAT16 = 2.0**-23, 2.0**-10, 2.0**-7
 _SATURATED = 3e-8  # 1 - tanh(x) ** 2 is zero in float32, and too small for float64 to show noise.
 
 

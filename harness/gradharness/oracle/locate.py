@@ -5,10 +5,9 @@ import numpy.typing as npt
 
 from gradharness.oracle.claim import Claim, Gap
 from gradharness.oracle.coordinates import Vector
-from gradharness.oracle.surface import dot, norm, random_direction, shortened
+from gradharness.oracle.surface import BFLOAT16, dot, norm, random_direction, shortened
 
 _WORTH_GUESSING = 64
-_BFLOAT16 = 2.0**-7
 _HALVINGS = 9
 _PARTS = 8
 
@@ -55,7 +54,7 @@ def stair_width(claim: Claim, direction: Vector, gap: Gap) -> float | None:
 
     That is what rounding inside f looks like. On one stair the slope is sharp, but is not f's.
     """
-    longer = (claim.measured(direction, step) for step in (_BFLOAT16, _BFLOAT16 / 32))
+    longer = (claim.measured(direction, step) for step in (BFLOAT16, BFLOAT16 / 32))
     if all(abs(slope - gap.right) < gap.error / 4 for slope in longer):
         return None
     ahead = _jump(claim, direction, gap.right, gap)
@@ -71,7 +70,7 @@ def _jump(claim: Claim, direction: Vector, slope: float, gap: Gap) -> float | No
         return dot(claim.cotangent, surface.at(direction, step) - surface.y) - slope * step
 
     noise = 8 * norm(claim.noise)
-    steps = (1.1 * _BFLOAT16 / 8**rung for rung in reversed(range(9)))
+    steps = (1.1 * BFLOAT16 / 8**rung for rung in reversed(range(9)))
     for high in (step for step in steps if step > 2**_HALVINGS * surface.epsilon):
         if abs(total := unexplained(high)) > max(gap.error * high / 4, noise):
             break

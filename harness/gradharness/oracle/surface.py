@@ -10,8 +10,9 @@ import numpy as np
 
 from gradharness.oracle.coordinates import Mask, Vector
 
-FLOAT64 = 2.0**-52
+FLOAT64, FLOAT32, TF32, BFLOAT16 = 2.0**-52, 2.0**-23, 2.0**-10, 2.0**-7
 _LONGEST_STEP = 0.25
+_FINE_RUNGS = 4
 _SHARP_ENOUGH = 1e-3
 _KINK_MARGIN = 100  # Kinks can nearly cancel in the second difference, yet add up in the first.
 
@@ -23,6 +24,7 @@ class Slope(NamedTuple):
     bar: Vector
     step: Vector  # where each output was best resolved
     kinked: Mask  # whose left and right slopes differ
+    rounded: bool = False  # whether some outputs were seen to move in stairs
 
 
 class _Rung(NamedTuple):
@@ -79,24 +81,28 @@ class Surface:
 
         Going up, a longer step is trusted only if it agrees with what the finer ones found.
         """
-        size = self.y.size
-        best, moving = _unknown(size), _unknown(size)
+        size, steps = self.y.size, steps or self.ladder()
+        fine = steps[min(_FINE_RUNGS, len(steps) - 3)]
+        best, coarse = _unknown(size), _unknown(size)
         climbing, was_steady = np.ones(size, bool), np.zeros(size, bool)
-        for rung in self._rungs(direction, steps or self.ladder()):
+        for rung in self._rungs(direction, steps):
             agreeing = np.abs(rung.value - best.value) <= rung.bar + best.bar
             _keep_sharper(best, rung, climbing & agreeing)
-            _keep_sharper(moving, rung, climbing & (rung.value != 0))
+            _keep_sharper(coarse, rung, climbing & (rung.value != 0) & (rung.step > fine))
             # In few bits, two rungs in a row can agree by chance.
             kinked = rung.steady if self.is_wide else rung.steady & was_steady
             on_kink = climbing & kinked & (best.bar > rung.kink)  # Else it is only nearby.
             best.kinked[on_kink] = True
             best.bar[on_kink] = _KINK_MARGIN * rung.kink[on_kink]
             climbing, was_steady = climbing & ~kinked, rung.steady
-        # An output that stands still at the finer steps, and then has a sharp slope, was rounded.
-        still = (best.value == 0) & ~best.kinked & (moving.bar < np.inf)
-        if (still & (moving.bar < np.abs(moving.value) * _SHARP_ENOUGH)).any():
-            return Slope(*(np.where(still, *pair) for pair in zip(moving, best, strict=True)))
-        return best
+        # Rounding can feign a slope at the finest steps, mostly zero, that longer ones belie.
+        belied = np.abs(coarse.value - best.value) > coarse.bar + best.bar
+        feigned = ~best.kinked & (coarse.bar < np.inf) & ((best.value == 0) | (best.step <= fine))
+        if not (feigned & belied & (coarse.bar < np.abs(coarse.value) * _SHARP_ENOUGH)).any():
+            return best
+        for kept, new in zip(best[:3], coarse[:3], strict=True):
+            np.copyto(kept, new, where=feigned)
+        return best._replace(rounded=True)
 
     def _rungs(self, direction: Vector, steps: Sequence[float]) -> Iterator[_Rung]:
         """Richardson extrapolation. The scatter of finer rungs is noise that longer ones share."""

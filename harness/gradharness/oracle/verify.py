@@ -7,14 +7,14 @@ each round goes on to the entries that the one before was too coarse for.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from gradharness.oracle.claim import Claim, Gap
 from gradharness.oracle.coordinates import Coordinates, Vector
 from gradharness.oracle.locate import only, slopes_add_up, stair_width, worst_coordinate
-from gradharness.oracle.surface import around, dot, norm, random_direction
+from gradharness.oracle.surface import FLOAT32, around, dot, norm, random_direction
 
 SHARP = 1e-7  # Agreement this close, relative to the slope's terms, needs no error bar.
 COARSEST = 1e-3  # With a wider error bar than this, agreement is not a pass.
@@ -47,7 +47,7 @@ def verify(claim: Claim, space: Coordinates, scale: Vector, rng: np.random.Gener
     if first.answer != "right":
         return first
     weights = np.abs(claim.gradient) * scale
-    negligible = max(_NEGLIGIBLE, claim.rounding) * float(weights.max())
+    negligible = max(_NEGLIGIBLE, first.claim.rounding) * float(weights.max())
     later = _Round(first.claim, space, rng, negligible)
     verdict, before = first, math.inf
     for _ in range(_ROUNDS - 1):
@@ -102,7 +102,9 @@ class _Round:
             verdict = self._along(direction, scale)
             if verdict.claim is not self.claim:
                 return verdict
-            if verdict.answer in ("wrong", "kink") or self._is_enough(verdict):
+            if verdict.answer == "wrong" or self._is_enough(verdict):
+                return verdict
+            if verdict.answer == "kink" and all(other.answer != "right" for other in verdicts):
                 return verdict
             verdicts.append(verdict)
         return min(verdicts, key=lambda v: (v.answer != "right", v.resolution))
@@ -123,6 +125,14 @@ class _Round:
 
     def _along(self, direction: Vector, scale: Vector) -> Verdict:
         for gap in self._gaps(direction):
+            unsettled = self._is_suspect(gap) or not self._is_resolved(gap)
+            if (
+                unsettled
+                and gap.slope.rounded
+                and self.claim.surface.is_wide
+                and not self.negligible
+            ):
+                return self._in_fewer_bits(FLOAT32).judge(scale)
             suspicion = self._investigate(direction, gap, scale) if self._is_suspect(gap) else None
             if (
                 suspicion is None
@@ -207,15 +217,24 @@ class _Round:
         if not confirmed and single.error + single.bar < gap.error / np.count_nonzero(direction):
             return doubt  # Were the whole error real, its largest share would be plain to see.
         width = self._stairs(unit, single)
+        if width is None and not confirmed and not self._recurs(direction, gap):
+            return doubt
         if width is None:
             return Verdict("wrong", claim, direction, gap, coordinate, alone)
         if self.negligible or width <= 2 * surface.epsilon:
             return doubt
-        narrow = replace(surface, epsilon=2 * width)
-        coarser = replace(
-            claim, surface=narrow, rtol=max(claim.rtol, 4 * width), rounding=4 * width
-        )
-        return replace(self, claim=coarser).judge(scale)
+        return self._in_fewer_bits(2 * width).judge(scale)
+
+    def _recurs(self, direction: Vector, gap: Gap) -> bool:
+        """An error that no single coordinate confirms must show again along a similar direction."""
+        similar = np.copysign(random_direction(self.rng, np.abs(direction)), direction)
+        again = self.claim.gap(similar, self.claim.surface.slope(similar))
+        return all(one.error > max(4 * one.bar, gap.error / 4) for one in (gap, again))
+
+    def _in_fewer_bits(self, epsilon: float) -> Self:
+        claim = self.claim
+        surface, rtol = replace(claim.surface, epsilon=epsilon), max(claim.rtol, 4 * epsilon)
+        return replace(self, claim=replace(claim, surface=surface, rtol=rtol, rounding=rtol))
 
     def _single(self, unit: Vector, gap: Gap) -> Gap:
         claim, surface = self.claim, self.claim.surface

@@ -17,8 +17,9 @@ from gradharness.checks.shared.wide import is_exact_in_float64, runs_wide
 from gradharness.leaves import Leaf
 from gradharness.names import CheckName, Phase
 from gradharness.observe import RunFailed, evaluate
-from gradharness.oracle.comparison import BFLOAT16, TF32, Comparison, Standard, compare, within
+from gradharness.oracle.comparison import Comparison, Standard, compare, within
 from gradharness.oracle.rounding import Arrays, Computation, Mismatch, Probe
+from gradharness.oracle.surface import BFLOAT16, TF32
 from gradharness.oracle.wording import describe, error_map
 from gradharness.problem import Function
 from gradharness.results import Finding

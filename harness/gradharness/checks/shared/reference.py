@@ -13,16 +13,18 @@ from gradharness.checks.shared.runs import (
     is_wide,
     outputs_of,
     own_outputs,
+    precision,
     same_shapes,
     shared,
     values,
+    widened,
 )
 from gradharness.checks.shared.wide import wide_leaves, wide_outputs, wide_pull_back
 from gradharness.errors import Unsupported
 from gradharness.leaves import Leaf
 from gradharness.observe import RunFailed
-from gradharness.oracle.comparison import Comparison
-from gradharness.oracle.rounding import Arrays, magnitude
+from gradharness.oracle.comparison import Comparison, within
+from gradharness.oracle.rounding import Arrays, magnitude, ulps
 from gradharness.problem import Function
 from gradharness.trial import Trial
 
@@ -61,7 +63,23 @@ def reference(trial: Trial) -> Reference:
         return _without_reference(trial, "f draws other random numbers than the float64 run")
     if given is subject and not is_wide(trial.problem.leaves) and _is_garbage(trial, candidate):
         return _own_precision(trial, "f gives nonsense in float64, as a kernel for one dtype does")
+    if given is subject and _has_epsilon_of_dtype(trial):
+        return _own_precision(trial, "f has an epsilon that follows the dtype, and matters here")
     return candidate
+
+
+def _has_epsilon_of_dtype(trial: Trial) -> bool:
+    """As `rms_norm` has. It makes f another function in float64, but only for small inputs."""
+    problem, moving = trial.problem, differentiated(trial)
+    small = [leaf for leaf in moving if magnitude(leaf.value).mean() < 0.1 and not leaf.bounds]
+    if not small or not all(np.isfinite(y).all() for y in own_outputs(trial).values()):
+        return False
+    larger = [x.holding(x.value * 1024) if x in small else x for x in problem.leaves]
+    try:
+        own, wide = (outputs_of(trial, problem.subject, x) for x in (larger, widened(larger)))
+    except RunFailed:
+        return False
+    return same_shapes(own, wide) and within(own, wide, 4 * ulps(precision(trial)))
 
 
 def _own_precision(trial: Trial, caveat: str) -> Reference:

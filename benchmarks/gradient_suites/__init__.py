@@ -1,0 +1,1 @@
+"""Model-labelled functions for scoring a gradient checker."""
