@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 
+import hypothesis
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -34,10 +35,12 @@ pytestmark = [
 
 @functools.cache
 def operators():
-    """Loaded late: it takes seconds, and alters settings of torch's that other tests rely on."""
+    """Loaded late: it takes seconds, and the settings that it alters must be put back."""
     pytest.importorskip("expecttest", reason="torch's operator samples import expecttest")
+    profile = hypothesis.settings.get_current_profile_name()
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
+    hypothesis.settings.load_profile(profile)
 
     left_out = REACH_OUTSIDE + CUDA_LACKS + SPARSE
     usable = [op for op in op_db if _dtype(op) and not op.name.startswith(CUDA_ONLY)]
@@ -56,13 +59,20 @@ def samples(op):
     differentiable = op.supports_autograd and dtype.is_floating_point
     drawn = list(itertools.islice(op.sample_inputs("cpu", dtype, differentiable), 200))
     calls = [(s.input, s.args, s.kwargs) for s in drawn]
-    usable = [call for call in calls if _is_simulated(**call[2])]
-    usable = [call for call in usable if all(t.layout == torch.strided for t in tensors(call))]
+    usable = [call for call in calls if _is_portable(call)]
     return usable[:: max(1, len(usable) // SAMPLES)]
 
 
-def _is_simulated(driver="gels", sparse=False, **_):
-    return driver == "gels" and not sparse
+def _is_portable(call):
+    """Not sparse, not for the CPU's drivers alone, and not naming a GPU of its own."""
+    _, args, kwargs = call
+    devices = [t.device for t in tensors(call)] + [a for a in args if isinstance(a, torch.device)]
+    return (
+        kwargs.get("driver", "gels") == "gels"
+        and not kwargs.get("sparse")
+        and all(tensor.layout == torch.strided for tensor in tensors(call))
+        and all(device.type == "cpu" for device in devices)
+    )
 
 
 def tensors(tree):
