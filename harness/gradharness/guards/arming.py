@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gradharness.names import GUARDS, GuardName
 _lock = threading.RLock()
 _users: Counter[Backend] = Counter()
 _installed: dict[Backend, ExitStack] = {}
+_proved: ContextVar[set[Backend]] = ContextVar("proved")
 
 
 @contextmanager
@@ -33,16 +35,28 @@ def armed(backend: Backend) -> Iterator[None]:
                 _installed.pop(backend).close()
 
 
+@contextmanager
+def proving_once() -> Iterator[None]:
+    """Inside, hooks are tripped only the first time they go in: for many runs of the same code."""
+    token = _proved.set(set())
+    try:
+        yield
+    finally:
+        _proved.reset(token)
+
+
 def _install(backend: Backend) -> ExitStack:
     with ExitStack() as stack:
         if backend.device != "cpu":
             stack.enter_context(backend.hooks())
-            if silent := _silent_guards(backend):
+            proved = _proved.get(set())
+            if backend not in proved and (silent := _silent_guards(backend)):
                 raise GuardDisarmed(
                     f"the {' and '.join(silent)} guard of {backend.name} on {backend.device} did "
                     "not fire when tripped on purpose, so this release of the framework cannot be "
                     "guarded; the device 'cpu' runs the checks that need no guards"
                 )
+            proved.add(backend)
         return stack.pop_all()
 
 

@@ -151,6 +151,8 @@ def _result(
     reports = list(dict.fromkeys(recorder.rule_reports))
     for name in GUARDS:
         reports += judge(recorder.events, name, allow.get(name, 0), site)
+    if recorder.unaudited:
+        reports.append(Remark("host_read", "note", f"not audited: {recorder.unaudited}"))
     findings = [report for report in reports if isinstance(report, Finding)]
     unfailed: Status = "passed" if finished else "skipped"
     checks: dict[CheckName, Status] = dict.fromkeys(
