@@ -54,20 +54,31 @@ def ours(name, device):
     return fuzz
 
 
-def peer(name, device):
-    """The very sequence of shapes that our fuzz item draws, repeats included."""
-    check = {"jax": check_grads, "torch": gradcheck}[name](device)
+def replaying(name, device):
+    """The peer on the very sequence of shapes that our fuzz item draws, repeats included."""
     space = Space(CASE, list(CASE.dims), has_layouts=name == "torch")
     draws = plan(space, 0, None, compiles=name == "jax")
-    sizes = [dict(zip(CASE.dims, draw.form.sizes, strict=True)) for draw in draws]
+    sizes = (dict(zip(CASE.dims, draw.form.sizes, strict=True)) for draw in draws)
+    return peer(name, device, st.builds(lambda: next(sizes)), len(draws))
 
-    @hypothesis.settings(max_examples=len(sizes), deadline=None, database=None, derandomize=True)
-    @hypothesis.given(st.integers(0, 2**32))
-    def test(seed):
-        dims, rng = sizes.pop(0), np.random.default_rng(seed)
+
+def drawing(name, device):
+    """The peer as one would write it: Hypothesis draws each shape, from the same ranges."""
+    spans = {n: st.integers(dim.sizes[0], dim.sizes[-1]) for n, dim in CASE.dims.items()}
+    return peer(name, device, st.fixed_dictionaries(spans), 64)
+
+
+def peer(name, device, sizes, count):
+    check, done = {"jax": check_grads, "torch": gradcheck}[name](device), []
+
+    @hypothesis.settings(max_examples=count, deadline=None, database=None, derandomize=True)
+    @hypothesis.given(sizes, st.integers(0, 2**32))
+    def test(dims, seed):
+        rng = np.random.default_rng(seed)
         check([rng.standard_normal(spec.drawn_shape(dims)) for spec in CASE.arrays.values()])
+        done.append(dims)
 
-    return lambda: test() or len(draws) - len(sizes)
+    return lambda: test() or len(done)
 
 
 def check_grads(_):
@@ -101,10 +112,36 @@ def gradcheck(device):
 
 
 def measure(who, name, device):
-    work = {"ours": ours, "peer": peer}[who](name, device)
+    work = {"ours": ours, "replaying": replaying, "drawing": drawing}[who](name, device)
     wall, cpu = time.perf_counter(), time.process_time()
     draws = work()
     print(json.dumps([draws, time.perf_counter() - wall, time.process_time() - cpu]))
+
+
+def compare(name, device, env):
+    def rates(label, who):
+        command = [
+            sys.executable,
+            __file__,
+            "--measure",
+            who,
+            "--backend",
+            name,
+            "--device",
+            device,
+        ]
+        draws, wall, cpu = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
+        print(f"{name:6}{label:32}{draws:4} draws, {draws / wall:6.1f} a second", flush=True)
+        return np.array([draws / wall, draws / cpu])
+
+    stock = {"jax": "check_grads", "torch": "gradcheck"}[name]
+    peers = {"its own shapes": "drawing", "our shapes": "replaying"}
+    theirs = {how: rates(f"{stock}, {how}", who) for how, who in peers.items()}
+    for cache in (", cold cache", ", warm cache") if name == "jax" else ("",):
+        mine = rates(f"gradharness{cache}", "ours")
+        for how, other in theirs.items():
+            wall, cpu = mine / other
+            print(f"{'':8}{wall:5.1f} x {stock} on {how} ({cpu:.1f} x in CPU time)")
 
 
 def main():
@@ -115,30 +152,12 @@ def main():
     options = parser.parse_args()
     if options.measure:
         return measure(options.measure, options.backend[0], options.device)
-    runs = {
-        "torch": [("gradcheck", "peer"), ("gradharness", "ours")],
-        "jax": [
-            ("check_grads", "peer"),
-            ("gradharness, cold", "ours"),
-            ("gradharness, warm", "ours"),
-        ],
-    }
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"GRADHARNESS_CACHE": cache, "HYPOTHESIS_STORAGE_DIRECTORY": cache}
         if options.device != "cuda":
             env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
         for name in options.backend:
-            stock = None
-            for label, who in runs[name]:
-                command = [sys.executable, __file__, "--measure", who, "--backend", name]
-                output = subprocess.check_output([*command, "--device", options.device], env=env)
-                draws, wall, cpu = json.loads(output.splitlines()[-1])
-                stock = stock or (wall, cpu)
-                print(
-                    f"{name:6}{label:19}{draws:4} draws {draws / wall:7.1f} a second, "
-                    f"{stock[0] / wall:5.1f} x the peer ({stock[1] / cpu:.1f} x in CPU time)",
-                    flush=True,
-                )
+            compare(name, options.device, env)
     return None
 
 

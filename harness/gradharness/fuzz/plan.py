@@ -54,7 +54,8 @@ def _forms(space: Space, edges: list[Form], count: int, seed: int) -> list[Form]
     if len(edges) >= count:
         return edges[:count]
     spans = (*space.dims.values(), range(len(space.dtypes)), range(len(space.containers)))
-    drawn = (Form(point[:-2], *point[-2:]) for point in _points(spans, 2 * count, seed))
+    points = _points(spans, 2 * count - len(edges), seed)  # Some will be edges again.
+    drawn = (Form(point[:-2], *point[-2:]) for point in points)
     admitted = (form for form in drawn if form not in edges and space.admits(form.sizes))
     # A form that gives some dim a size for the first time goes before one that does not.
     seen = {pair for form in edges for pair in enumerate(form.sizes)}
