@@ -6,7 +6,7 @@ import pytest
 
 from gradharness.cases.drawing import leaf_of
 from gradharness.cases.inputs import ArraySpec
-from gradharness.cases.schema import Pattern
+from gradharness.cases.parts import Pattern
 from gradharness.fuzz.values import patterned
 
 

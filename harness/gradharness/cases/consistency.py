@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from gradharness.cases import limits, literals
 from gradharness.cases.errors import Fault, Key, unknown
 from gradharness.cases.inputs import ArraySpec, sizes_in, walk
-from gradharness.cases.schema import Case, code_for
+from gradharness.cases.parts import code_for
+from gradharness.cases.schema import Case
 from gradharness.cases.sizes import dims_in
 from gradharness.names import OPT_IN
 

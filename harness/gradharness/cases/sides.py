@@ -9,7 +9,8 @@ from gradharness.backends.protocol import Arrays, Backend
 from gradharness.cases import arguments, modules
 from gradharness.cases.errors import Fault
 from gradharness.cases.inputs import NAMED_CONTAINERS, SEQUENCES, ModuleSpec, StructSpec, walk
-from gradharness.cases.schema import Case, code_for
+from gradharness.cases.parts import code_for
+from gradharness.cases.schema import Case
 from gradharness.cases.snippets import Snippet
 from gradharness.guards.recorder import quiet
 from gradharness.observe import blaming, evaluating, seeded

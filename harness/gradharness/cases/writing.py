@@ -13,7 +13,8 @@ from ruamel.yaml.scalarstring import LiteralScalarString
 
 from gradharness.cases.fields import Model
 from gradharness.cases.inputs import Dim
-from gradharness.cases.schema import Case, Fuzz, Rules
+from gradharness.cases.parts import Fuzz, Rules
+from gradharness.cases.schema import Case
 from gradharness.cases.snippets import Snippet
 
 _FIRST = ("name", "title", "source", "description")

@@ -14,6 +14,7 @@ from gradharness.fuzz.shrinking import Shrinker
 from gradharness.fuzz.space import Draw, Space
 from gradharness.fuzz.standalone import fails_by_itself, standalone
 from gradharness.fuzz.tally import Tally
+from gradharness.guards.arming import proving_once
 from gradharness.names import OPT_IN, CheckName
 from gradharness.results import FuzzReport, Result
 
@@ -21,6 +22,7 @@ from gradharness.results import FuzzReport, Result
 _DRAWING_ENDS, _SHRINKING_ENDS = 0.5, 0.75
 
 
+@proving_once()
 def fuzz_case(
     case: Case,
     backend: Backend,

@@ -13,8 +13,9 @@ from gradharness.cases.inputs import (
     StructSpec,
     rewritten,
 )
+from gradharness.cases.parts import Pattern
 from gradharness.cases.posing import resized
-from gradharness.cases.schema import Case, Pattern
+from gradharness.cases.schema import Case
 from gradharness.dtypes import is_complex
 from gradharness.fuzz.values import patterned
 from gradharness.names import Layout

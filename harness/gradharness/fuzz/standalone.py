@@ -4,8 +4,9 @@ from gradharness.backends.protocol import Backend
 from gradharness.cases.errors import CaseError
 from gradharness.cases.inputs import Dim
 from gradharness.cases.loading import load_bytes
+from gradharness.cases.parts import Fuzz, code_for
 from gradharness.cases.posing import pose
-from gradharness.cases.schema import Case, Fuzz, code_for
+from gradharness.cases.schema import Case
 from gradharness.cases.writing import write_case
 from gradharness.fuzz.judging import failed_checks
 from gradharness.names import CheckName

@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from gradharness.cases.drawing import conformed, drawn, generator
 from gradharness.cases.inputs import ArraySpec
-from gradharness.cases.schema import Pattern
+from gradharness.cases.parts import Pattern
 from gradharness.dtypes import HostArray
 
 

@@ -1,0 +1,189 @@
+"""The parts of the schema that stand under the keys of a case, other than its inputs."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
+
+from gradharness import names
+from gradharness.cases.errors import Fault, shown
+from gradharness.cases.fields import (
+    Amount,
+    BackendName,
+    CheckName,
+    Count,
+    Device,
+    DType,
+    GuardName,
+    Keyed,
+    Layout,
+    Model,
+    OptInName,
+    Prose,
+    PythonName,
+    Several,
+    Shorthand,
+    word,
+)
+from gradharness.cases.inputs import (
+    Dim,
+)
+from gradharness.cases.snippets import Snippet
+
+Pattern: TypeAlias = Literal[
+    "random", "zeros", "ties", "whole", "negative", "positive", "small", "large"
+]
+Container: TypeAlias = Literal["dict", "namedtuple", "dataclass", "list", "tuple"]
+_CodeKey: TypeAlias = Literal["default", names.BackendName]
+
+
+def _is_snippet(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == set(Snippet._fields)
+
+
+def _snippet(value: Any) -> Snippet:
+    if not _is_snippet(value):
+        raise Fault(f"expected Python code, got {shown(value)}; start it with |")
+    return Snippet(**value)
+
+
+def _by_backend(value: Any) -> Any:
+    return value if isinstance(value, dict) and not _is_snippet(value) else {"default": value}
+
+
+def _specifier(text: str) -> str:
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    try:
+        SpecifierSet(text)
+    except InvalidSpecifier:
+        raise Fault(f'expected versions such as "<=2.11" or "==2.11.*", got {text!r}') from None
+    return text
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise Fault(f"expected a regular expression: {error}") from None
+    return text
+
+
+def _allowance(value: Any) -> float:
+    if str(value).casefold() == "any":
+        return math.inf
+    if not re.fullmatch(r"[0-9]{1,18}(\.0)?", str(value)):
+        raise Fault(f"expected a whole number of events or the word any, got {shown(value)}")
+    return int(float(value))
+
+
+Code = Annotated[
+    Keyed[
+        Annotated[_CodeKey, word("backend", _CodeKey, pytorch="torch")],
+        Annotated[Snippet, PlainValidator(_snippet), WithJsonSchema({"type": "string"})],
+    ],
+    Shorthand(_by_backend, lambda _: {"type": "string"}),
+]
+Allowance = Annotated[
+    float,
+    PlainValidator(_allowance),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 0}, {"const": "any"}]}),
+]
+
+
+def code_for(code: Code, backend: names.BackendName) -> Snippet | None:
+    return code.get(backend) or code.get("default")
+
+
+class Bug(Model):
+    description: str | None = None
+    caught_by: Several[CheckName]
+    match: Annotated[Prose, AfterValidator(_pattern)] | None = None
+    backends: Several[BackendName] | None = None
+    code: Code
+
+    @model_validator(mode="after")
+    def _can_be_told_apart(self) -> Self:
+        if not self.caught_by:
+            raise Fault("expected at least one check", "caught_by")
+        if "error" in self.caught_by and self.match is None:
+            raise Fault("error needs `match` too, or any typo would count as the bug", "caught_by")
+        return self
+
+
+class Known(Model):
+    """An empty `backend` or `device` means every one."""
+
+    backend: Several[BackendName] = Field(default_factory=list)
+    device: Several[Device] = Field(default_factory=list)
+    versions: Annotated[Prose, AfterValidator(_specifier)] | None = None
+    kind: Literal["fuzz"] | None = None  # only draws fail, and the example is right
+    check: Several[CheckName]
+    reason: Prose
+
+
+class Expect(Model):
+    value: Any = None
+    grad: dict[str, Any] = Field(default_factory=dict)
+
+
+class Tolerance(Model):
+    rtol: Amount | None = None
+    atol: Amount | None = None
+
+
+class Rules(Model):
+    """The keys that `overrides` may set for one backend."""
+
+    checks: Several[OptInName] | None = None
+    skip: Keyed[CheckName, Prose] = Field(default_factory=dict)
+    allow: Keyed[GuardName, Allowance] = Field(default_factory=dict)
+    tolerance: Tolerance | None = None
+
+
+class Span(Model):
+    min: Count | None = None
+    max: Count | None = None
+
+
+def _span(value: Any) -> Any:
+    return value if isinstance(value, dict) else {"min": value, "max": value}
+
+
+class Fuzz(Model):
+    """None leaves a choice as it is by default."""
+
+    examples: Count | None = None
+    dims: dict[PythonName, Annotated[Span, Shorthand(_span, lambda _: {"type": "integer"})]] = (
+        Field(default_factory=dict)
+    )
+    layouts: Several[Layout] | None = None
+    values: Several[Annotated[Pattern, word("kind of values", Pattern)]] | None = None
+    dtypes: Several[DType] | None = None
+    containers: Several[Annotated[Container, word("container", Container)]] | None = None
+    checks: Several[OptInName] | None = None  # of the case's own, those that the draws run
+    programs: bool = False  # draw generated programs in place of the case's inputs
+
+
+def _fuzz(value: Any) -> Any:
+    switch = str(value).casefold()
+    if switch in {"true", "yes", "on"}:
+        return {}
+    if switch in {"false", "no", "off"}:
+        return {"examples": 0}
+    return value if isinstance(value, dict) else {"examples": value}
+
+
+def _dim(value: Any) -> Any:
+    return value if isinstance(value, dict) else {"default": value}
+
+
+ShortDim = Annotated[Dim, Shorthand(_dim, lambda _: {"type": "integer"})]
+ShortFuzz = Annotated[Fuzz, Shorthand(_fuzz, lambda _: {"type": ["boolean", "integer"]})]
