@@ -29,6 +29,8 @@ def result_of(tmp_path):
         (INDEXES, "device: cuda,", "failed"),
         (INDEXES, "versions: '<2',", "failed"),
         ("return x * float(x[0] * 0 + 2)", "", "failed"),  # fails in another way as well
+        (INDEXES, "kind: fuzz,", "failed"),
+        ("return x * x", "kind: fuzz,", "passed"),
         ("return x * x", "", "fixed"),
         ("return x * x", "device: cuda,", "passed"),
     ],

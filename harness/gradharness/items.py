@@ -111,7 +111,7 @@ def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
     from gradharness.fuzz.search import fuzz_case
 
     fuzz = fuzz_programs if item.case.fuzz.programs else fuzz_case
-    known = () if settings.strict else _known_failures(item.case, backend.name, backend.device)
+    known = () if settings.strict else _known_failures(item, backend.name, backend.device)
     return fuzz(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
 
 
@@ -119,7 +119,7 @@ def judge(item: Item, result: Result, settings: Settings) -> Result:
     """Apply what the case says is `known`, or strictness."""
     if settings.strict:
         return replace(result, outcome="failed") if result.outcome == "inconclusive" else result
-    known = _known_failures(item.case, result.backend, result.device)
+    known = _known_failures(item, result.backend, result.device)
     if result.outcome == "failed":
         failed = [check for check, status in result.checks.items() if status == "failed"]
         if failed and item.kind != "bug" and all(check in known for check in failed):
@@ -136,11 +136,12 @@ def judge(item: Item, result: Result, settings: Settings) -> Result:
     return result
 
 
-def _known_failures(case: Case, backend: str, device: str) -> dict[CheckName, str]:
+def _known_failures(item: Item, backend: str, device: str) -> dict[CheckName, str]:
     return {
         check: entry.reason
-        for entry in case.known
-        if (not entry.backend or backend in entry.backend)
+        for entry in item.case.known
+        if entry.kind in (None, item.kind)
+        and (not entry.backend or backend in entry.backend)
         and (not entry.device or device in entry.device)
         and (not entry.versions or _version_matches(backend, entry.versions))
         for check in entry.check
