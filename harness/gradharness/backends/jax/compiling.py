@@ -3,14 +3,15 @@
 A check runs a program a handful of times, so compiling it is nearly all of the cost.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import compilation_cache, compiler, config
-from jax._src.interpreters import mlir
+from jax._src import compilation_cache, compiler, config, pjit
+from jax._src.interpreters import mlir, pxla
 from jax._src.lib.mlir import ir
 
 from gradharness.backends.jax.executables import Executables
@@ -20,6 +21,7 @@ from gradharness.guards.patching import patched
 from gradharness.guards.recorder import quiet
 
 SMALL = 2**16  # elements; with more, unoptimised code costs more than optimising it
+_LOWERINGS_KEPT = 300
 
 _UNOPTIMISED = {
     "xla_llvm_disable_expensive_passes": True,
@@ -38,6 +40,7 @@ _unknown_options: set[str] = set()  # They come and go with XLA's releases.
 _OURS = jax.make_user_context(False)
 
 _executables = Executables()
+_requests = itertools.count(1)
 _patch = Shared(lambda: [patched(compiler, "compile_or_get_cached", _hook)])
 
 
@@ -60,6 +63,9 @@ def _hook(original: Callable[..., Any]) -> Callable[..., Any]:
 def _compile(
     client: Any, module: Any, devices: Any, options: Any, callbacks: Any, targets: Any, *_: Any
 ) -> Any:
+    if next(_requests) % _LOWERINGS_KEPT == 0:
+        _forget_lowerings()
+
     def build() -> Any:
         return compiler.backend_compile_and_load(client, module, targets, options, callbacks)
 
@@ -77,6 +83,12 @@ def _compile(
             if not refused:
                 raise
             _unknown_options.update(refused)
+
+
+def _forget_lowerings() -> None:
+    """JAX keeps thousands, at over a megabyte each. Warm calls go by another cache, in C++."""
+    pjit._pjit_lower.cache_clear()
+    pxla._cached_lowering_to_hlo.cache_clear()
 
 
 def _options_for(module: Any) -> dict[str, Any]:

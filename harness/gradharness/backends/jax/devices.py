@@ -41,7 +41,7 @@ class Sides:
         return None if name is None else "host" if name == "cpu" else "device"
 
     def describe(self, array: Array) -> ArrayInfo:
-        shape, dtype, value = tuple(array.shape), str(array.dtype), concrete(array)
+        shape, dtype, value = tuple(array.shape), _dtype_name(array.dtype), concrete(array)
         if not isinstance(value, jax.Array):
             return ArrayInfo(shape, dtype, None if value is None else "cpu")
         committed = value.committed if hasattr(value, "committed") else value._committed  # < 0.4.35
@@ -52,18 +52,25 @@ class Sides:
             self._born_on_host.update((id(a), a) for a in arrays if isinstance(a, jax.Array))
 
     def _name(self, value: Array) -> str:
-        device = min(value.sharding.device_set, key=lambda device: device.id)
-        if "host" in (value.sharding.memory_kind or ""):
-            return "cpu"
-        # A guard on the GPU watches the simulated device too, so that neither goes unseen.
-        if self.device != "cpu" and (device == _simulated() or self._adopts(value)):
-            return "sim"
-        return "cpu" if device.platform == "cpu" else f"cuda:{device.id}"
+        name = _device_name(value.sharding, self.device != "cpu")
+        return "sim" if name == "cpu" and self.device != "cpu" and self._adopts(value) else name
 
     def _adopts(self, value: Array) -> bool:
         """An array made earlier with no device in mind would have been made on the GPU."""
         simulating = jax.config.jax_default_device == _simulated()
         return simulating and not value.committed and id(value) not in self._born_on_host
+
+
+_dtype_name: Callable[[Any], str] = functools.cache(str)
+
+
+@functools.lru_cache(256)
+def _device_name(sharding: Any, guarded: bool) -> str:
+    device = min(sharding.device_set, key=lambda device: device.id)
+    if guarded and device == _simulated():  # A guard on the GPU watches it too.
+        return "sim"
+    on_host = device.platform == "cpu" or "host" in (sharding.memory_kind or "")
+    return "cpu" if on_host else f"cuda:{device.id}"
 
 
 def concrete(array: Array) -> Array | None:
