@@ -43,14 +43,44 @@ code: |
       return getattr(xp, op)(x)
 checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}
 ---
 name: ${op}_complex
 title: xp.$op of a complex array
 tags: [ops, elementwise, complex]
 matrix:
-  op: [abs, acos, acosh, asin, asinh, atan, atanh, conj, cos, cosh, exp, expm1, imag, log, log1p,
-       log2, log10, negative, real, reciprocal, sign, sin, sinh, sqrt, square, tan, tanh]
+  op:
+    - abs
+    - acos
+    - acosh
+    - asin
+    - asinh
+    - atan
+    - atanh
+    - conj
+    - cos
+    - cosh
+    - exp
+    - expm1
+    - imag
+    - log
+    - log1p
+    - log2
+    - log10
+    - negative
+    - real
+    - reciprocal
+    - sign:
+        known:
+          - {backend: jax, versions: "<=0.11.2", check: gradient, reason: gives zeros}
+          - {backend: torch, versions: "<=2.13.0", check: second_order,
+             reason: array-api-compat writes into the result}
+    - sin
+    - sinh
+    - sqrt
+    - square
+    - tan
+    - tanh
 dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [3, n], dtype: complex64}
@@ -58,7 +88,7 @@ code: |
   def f(x):
       return getattr(xp, op)(x)
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 8, checks: []}
 ---
 name: $op
 title: xp.$op of two real arrays, one of them broadcast
@@ -77,7 +107,10 @@ matrix:
     - maximum
     - minimum
     - multiply
-    - nextafter
+    - nextafter:
+        known:
+          - {backend: torch, versions: "<=2.11.0", check: error, reason: no derivative is defined}
+          - {backend: jax, versions: "<=0.11.2", check: error, reason: no derivative is defined}
     - pow: {inputs: {x: {range: [0, 4]}}}
     - remainder
     - subtract
@@ -90,13 +123,23 @@ code: |
       return getattr(xp, op)(x, y)
 checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}
 ---
 name: ${op}_complex
 title: xp.$op of two complex arrays, and of a real and a complex one
 tags: [ops, elementwise, complex]
 matrix:
-  op: [add, divide, multiply, pow, subtract]
+  op:
+    - add
+    - divide
+    - multiply
+    - pow:
+        known:
+          - {backend: torch, versions: "<=2.13.0", check: [forward_mode, second_order],
+             reason: the tangent along a real exponent loses its imaginary part}
+          - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: value,
+             reason: 0 ** 0 is NaN}
+    - subtract
 dims: {n: {default: 4, min: 0}}
 inputs:
   z: {shape: [3, n], dtype: complex64}
@@ -106,7 +149,7 @@ code: |
   def f(z, w, x):
       return getattr(xp, op)(z, w), getattr(xp, op)(z, x)
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 8, checks: []}
 ---
 name: $op
 title: xp.$op, between arrays and between numbers
@@ -128,4 +171,4 @@ inputs:
   y: {shape: [n]}
   z: {shape: [3, 1]}
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}

@@ -23,7 +23,7 @@ code: |
           transform(x, n=padded, norm="forward"),
       )
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}
 ---
 name: fft_$op
 title: xp.fft.$op over every axis, and over two in reverse order with other sizes
@@ -42,7 +42,7 @@ code: |
       transform = getattr(xp.fft, op)
       return transform(x), transform(x, s=(3, 5), axes=(2, 1), norm="ortho")
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}
 ---
 name: fft_$op
 title: xp.fft.$op, which is not its own inverse at odd sizes

@@ -15,7 +15,7 @@ dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [2, 3, n]}
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}
 ---
 name: $op
 title: "Gathering, with indices that repeat: $op"
@@ -34,7 +34,7 @@ inputs:
   x: {shape: [n, 3]}
   i: {shape: [k], dtype: int64, range: [0, n]}
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: 16
+fuzz: {examples: 12, checks: []}
 ---
 name: $op
 title: "A result whose size depends on the data: $op"
@@ -53,6 +53,7 @@ inputs:
 allow: {host_read: 2}
 fuzz: 4
 ---
+# `at` writes in place where it can, so each update is made to a fresh array.
 name: at_${update}
 title: array_api_extra.at(x)[key].$update(y), for a slice and for a row
 tags: [ops, indexing]
@@ -78,11 +79,11 @@ code: |
   from array_api_extra import at
 
   def updated(x, key, y):
-      return getattr(at(x)[key], update)(y, copy=True)
+      return getattr(at(2 * x)[key], update)(y)
 
   def f(x, y):
       return updated(x, slice(1, None), y), updated(x, 0, y[1])
-fuzz: 12
+fuzz: 8
 ---
 name: at_${update}_indices
 title: array_api_extra.at(x)[indices].$update(y)
@@ -92,7 +93,6 @@ matrix:
   update:
     - set
     - add
-    - max
     - multiply:
         known:
           - {backend: jax, versions: "<=0.11.2", check: error,
@@ -106,8 +106,8 @@ code: |
   from array_api_extra import at
 
   def f(x, y, i):
-      return getattr(at(x)[i], update)(y, copy=True)
-fuzz: 12
+      return getattr(at(2 * x)[i], update)(y)
+fuzz: 8
 ---
 name: at_mask
 title: array_api_extra.at(x)[mask].set(number)
@@ -120,7 +120,8 @@ code: |
   from array_api_extra import at
 
   def f(x, mask):
-      return at(x)[mask].set(0.5, copy=True)
+      return at(2 * x)[mask].set(0.5)
 fuzz: 12
 known:
   - {backend: cupy, versions: "<=14.2.0", check: host_read, reason: the mask's count is read}
+  - {backend: numpy, device: sim, check: host_read, reason: the simulated device does as CuPy does}

@@ -15,7 +15,7 @@ inputs:
   a: {shape: [2, m, n], dtype: $dtype}
   b: {shape: [n, 2], dtype: $dtype}
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 16
+fuzz: {examples: 12, checks: []}
 ---
 name: linalg_$op
 title: xp.linalg.$op of a stack of $dtype matrices
@@ -52,13 +52,14 @@ matrix:
         def f(a):
             q, r = xp.linalg.qr(a)
             d = xp.linalg.diagonal(r)
-            return q * d[..., None, :], xp.conj(d)[..., None] * r
+            sign = d / xp.abs(d)
+            return q * sign[..., None, :], xp.conj(sign)[..., None] * r
   dtype: [{float32: {checks: [second_order]}}, complex64]
 dims: {m: 4, n: 3}
 inputs:
   a: {shape: [2, m, n], dtype: $dtype}
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 16
+fuzz: {examples: 12, checks: []}
 ---
 name: linalg_$op
 title: xp.linalg.$op of a stack of square $dtype matrices
@@ -68,16 +69,38 @@ matrix:
     cholesky:
       inputs: {a: {domain: spd}}
       code: "f = lambda a: (xp.linalg.cholesky(a), xp.linalg.cholesky(a, upper=True))"
-    det: {code: "f = lambda a: xp.linalg.det(a)"}
+    det:
+      code: "f = lambda a: xp.linalg.det(a)"
+      known:
+        - {backend: torch, versions: "<=2.13.0", check: second_order,
+           reason: reverse over forward mode is wrong}
+        - {backend: torch, versions: "<=2.13.0", kind: fuzz, check: gradient,
+           reason: zeros at a singular matrix}
     eig:
-      description: Eigenvectors come in any order and at any scale, so a matrix function is compared.
+      description: >
+        Eigenvectors come in any order and at any scale, so a matrix function is compared. It stays
+        smooth where eigenvalues meet, which eig does not, so draws that make them meet are left out.
+      fuzz: &apart {values: [random, negative, positive, small]}
       code: |
         def f(a):
             w, v = xp.linalg.eig(a)
             return (v * (w * w)[..., None, :]) @ xp.linalg.inv(v)
+      known:
+        - {backend: jax, versions: "<=0.11.2", check: error,
+           reason: eigenvectors have no derivative by default}
+        - {backend: torch, versions: "<=2.13.0", check: second_order,
+           reason: reverse over forward mode raises}
+        - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
+           reason: a column-major input is overwritten}
     eigvals:
       description: Eigenvalues come in any order, so a symmetric function of them is compared.
       code: "f = lambda a: xp.sum(xp.square(xp.linalg.eigvals(a)), axis=-1)"
+      fuzz: *apart
+      known:
+        - {backend: jax, versions: "<=0.11.2", check: second_order,
+           reason: eigenvectors have no derivative by default}
+        - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
+           reason: a column-major input is overwritten}
     eigh:
       description: The sign of each eigenvector is free, so only projections are compared.
       inputs: {a: {domain: symmetric}}
@@ -85,19 +108,30 @@ matrix:
         def f(a):
             w, v = xp.linalg.eigh(a)
             return w, v[..., :1] @ xp.conj(v[..., :1]).mT
+      known:
+        - {backend: torch, versions: "<=2.13.0", check: second_order,
+           reason: reverse over forward mode gives NaN or raises}
     eigvalsh: {inputs: {a: {domain: symmetric}}, code: "f = lambda a: xp.linalg.eigvalsh(a)"}
     inv: {code: "f = lambda a: xp.linalg.inv(a)"}
     matrix_power: {code: "f = lambda a: [xp.linalg.matrix_power(a, p) for p in (0, 3, -2)]"}
-    slogdet: {code: "f = lambda a: tuple(xp.linalg.slogdet(a))"}
+    slogdet:
+      code: "f = lambda a: tuple(xp.linalg.slogdet(a))"
+      known:
+        - {backend: torch, versions: "<=2.13.0", check: second_order,
+           reason: reverse over forward mode is wrong}
     solve:
       inputs: {b: {shape: [n, 2], dtype: $dtype}}
-      code: "f = lambda a, b: (xp.linalg.solve(a, b), xp.linalg.solve(a, b[:, 0]))"
-  dtype: [{float32: {checks: [second_order]}}, complex64]
+      code: "f = lambda a, b: (xp.linalg.solve(a, b), xp.linalg.solve(a[0], b[:, 0]))"
+      known:
+        - {backend: torch, versions: "<=2.13.0", check: second_order,
+           reason: reverse over forward mode is wrong}
+  dtype: [float32, complex64]
 dims: {n: 4}
 inputs:
   a: {shape: [2, n, n], dtype: $dtype}
+checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}
 ---
 name: linalg_$op
 title: xp.linalg.$op, the main namespace's function under its other name

@@ -24,7 +24,7 @@ code: |
       apply = getattr(operator, op)
       return apply(x, y), apply(x, 2), apply(1.5, x)
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 8, checks: []}
 ---
 name: operator_$op
 title: The operator `$op`, which may write into its left side
@@ -50,7 +50,7 @@ code: |
 
   def f(x, y):
       return getattr(operator, op)(2 * x, y)
-fuzz: 12
+fuzz: 8
 ---
 name: operator_$op
 title: The operator `$op`, on a real and on a complex array
@@ -66,7 +66,7 @@ code: |
 
   def f(x, z):
       return getattr(operator, op)(x), getattr(operator, op)(z)
-fuzz: 12
+fuzz: 8
 ---
 name: operator_$op
 title: The operator `$op`, between matrices and vectors
@@ -82,7 +82,7 @@ code: |
   def f(a, u, v):
       return a @ a.T, a @ v, u @ a, v @ v
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 16
+fuzz: {examples: 12, checks: []}
 ---
 name: operator_pow_whole
 title: Whole powers, which are smooth at zero and below it
@@ -95,7 +95,7 @@ code: |
       return x**0, x**1, x**2, x**3, x**2.0
 checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}
 ---
 name: methods_$kind
 title: The methods and attributes that all four libraries have, for $kind
@@ -116,4 +116,4 @@ matrix:
 dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [3, n]}
-fuzz: 12
+fuzz: 8

@@ -6,8 +6,15 @@ matrix:
     - max
     - mean
     - min
-    - prod: {dims: {m: {min: 0}, n: {min: 0}}}
-    - std
+    - prod:
+        dims: {m: {min: 0}, n: {min: 0}}
+        known:
+          - {backend: torch, device: [sim, cuda], versions: "<=2.13.0", check: host_read,
+             reason: the backward pass looks for zeros}
+    - std:
+        known:
+          - {backend: jax, versions: "<=0.11.2", kind: fuzz, check: finite,
+             reason: NaN over an axis of one element}
     - sum: {dims: {m: {min: 0}, n: {min: 0}}}
     - var
 dims: {m: {default: 3}, n: {default: 4}}
@@ -19,13 +26,22 @@ code: |
       return reduce(x), reduce(x, axis=1), reduce(x, axis=(0, -1), keepdims=True)
 checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 16
+fuzz: {examples: 16, checks: []}
 ---
 name: ${op}_complex
 title: xp.$op of a complex array
 tags: [ops, reductions, complex]
 matrix:
-  op: [cumulative_prod, cumulative_sum, diff, mean, prod, sum]
+  op:
+    - cumulative_prod:
+        known: &reads
+          - {backend: torch, device: [sim, cuda], versions: "<=2.13.0", check: host_read,
+             reason: the backward pass looks for zeros}
+    - cumulative_sum
+    - diff
+    - mean
+    - prod: {known: *reads}
+    - sum
 dims: {n: 4}
 inputs:
   x: {shape: [3, n], dtype: complex64}
@@ -52,12 +68,15 @@ title: xp.$op along each axis
 tags: [ops, reductions]
 matrix:
   op:
-    cumulative_prod: &running
-      code: |
+    cumulative_prod:
+      known:
+        - {backend: torch, device: [sim, cuda], versions: "<=2.13.0", check: host_read,
+           reason: the backward pass looks for zeros}
+      code: &running |
         def f(x):
             accumulate = getattr(xp, op)
             return accumulate(x, axis=0), accumulate(x, axis=-1, include_initial=True)
-    cumulative_sum: *running
+    cumulative_sum: {code: *running}
     diff:
       code: |
         def f(x):
@@ -71,4 +90,4 @@ inputs:
   x: {shape: [3, n]}
 checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: 16
+fuzz: {examples: 16, checks: []}

@@ -4,7 +4,11 @@ title: xp.$op
 tags: [ops, shapes]
 matrix:
   op:
-    asarray: {code: "f = lambda x: (xp.asarray(x), xp.asarray(x, copy=True))"}
+    asarray:
+      code: "f = lambda x: (xp.asarray(x), xp.asarray(x, copy=True))"
+      known:
+        - {backend: torch, versions: "<=2.11.0", check: gradient,
+           reason: the copy is cut off from the gradient}
     astype: {code: "f = lambda x: (xp.astype(x, x.dtype), xp.astype(x, (1j * x).dtype))"}
     broadcast_arrays: {code: "f = lambda x: xp.broadcast_arrays(x[:, :1], x[:1])"}
     broadcast_to: {code: "f = lambda x: xp.broadcast_to(x[:1], (2, *x.shape))"}
@@ -30,4 +34,4 @@ dims: {n: {default: 4, min: 0}}
 inputs:
   x: {shape: [2, 3, n]}
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: 12
+fuzz: {examples: 12, checks: []}

@@ -97,7 +97,8 @@ name: convolve_reversed_view
 title: A direct convolution is right for a view with negative strides
 source: https://github.com/cupy/cupy/issues/10303
 description: The backward pass of a convolution is where a reversed view turns up.
-tags: [upstream, cupy, wrong-gradient]
+tags: [upstream, cupy, fixed]
+slow: true
 inputs:
   x: {value: [1, 2, 3, 4]}
   kernel: {value: [1, 10], grad: false}

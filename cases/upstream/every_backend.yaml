@@ -12,7 +12,7 @@ code: |
 expect:
   grad: {x: [3]}
 known:
-  - {check: [finite, gradient], reason: gives NaN for 3}
+  - {check: finite, reason: gives NaN for 3}
 ---
 name: svd_repeated_values
 title: A matrix put together again from its SVD has a gradient when singular values repeat
@@ -29,5 +29,5 @@ expect:
   value: 4
   grad: {a: [[1, 0], [0, 1]]}
 known:
-  - {backend: torch, versions: "<=2.13.0", check: [finite, gradient], reason: gives NaN for 1}
-  - {backend: jax, versions: "<=0.11.2", check: [finite, gradient], reason: gives NaN for 1}
+  - {backend: torch, versions: "<=2.13.0", check: finite, reason: gives NaN for 1}
+  - {backend: jax, versions: "<=0.11.2", check: finite, reason: gives NaN for 1}

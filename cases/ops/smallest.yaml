@@ -1,0 +1,137 @@
+# What the other files here found in the frameworks, each at its smallest input.
+name: sign_of_i
+title: The sign of a complex number turns with it, so its gradient is not zero
+description: sign(z) is z / abs(z). At i, a step along the real axis moves it by that step.
+tags: [ops, smallest, complex]
+inputs:
+  z: {value: "1j"}
+code: |
+  def f(z):
+      return xp.sign(z)
+expect:
+  grad: {z: 1}
+known:
+  - {backend: jax, versions: "<=0.11.2", check: gradient, reason: gives 0 for 1}
+---
+name: power_of_i
+title: The tangent of i ** x along a real x is complex
+description: At x = 2 it is -i * pi / 2, which has no real part at all.
+tags: [ops, smallest, complex]
+inputs:
+  z: {value: ["1j"], grad: false}
+  x: {value: [2]}
+code: |
+  def f(z, x):
+      return z**x
+checks: [forward_mode]
+known:
+  - {backend: torch, versions: "<=2.13.0", check: forward_mode, reason: gives 0 for -1.5708j}
+---
+name: complex_zero_to_the_zero
+title: A complex zero to the power of zero is 1
+tags: [ops, smallest, complex]
+inputs:
+  x: {value: [1]}
+  z: {value: ["0j"], grad: false}
+  power: {value: [0], grad: false}
+code: |
+  def f(x, z, power):
+      return x + z**power
+expect:
+  value: [2]
+known:
+  - {backend: torch, device: cuda, versions: "<=2.11.0", check: value, reason: gives NaN for 1}
+---
+name: std_of_one_element
+title: The standard deviation of one element is always 0, and so is its gradient
+tags: [ops, smallest]
+inputs:
+  x: {value: [1]}
+code: |
+  def f(x):
+      return xp.std(x)
+expect:
+  value: 0
+known:
+  - {backend: jax, versions: "<=0.11.2", check: finite, reason: gives NaN for 0}
+---
+name: ${op}_curvature
+title: The second derivative of $op does not depend on the mode of the first
+description: torch's forward rule uses the LU factors, which its backward pass takes for constants.
+tags: [ops, smallest, linalg]
+matrix:
+  op:
+    det:
+      code: "f = lambda a: xp.linalg.det(a)"
+      known: [{backend: torch, versions: "<=2.13.0", check: second_order, reason: gives 0.5 for 0}]
+    slogdet:
+      code: "f = lambda a: xp.linalg.slogdet(a)[1]"
+      known: [{backend: torch, versions: "<=2.13.0", check: second_order, reason: gives 0 for -0.25}]
+    solve:
+      code: "f = lambda a: xp.linalg.solve(a, xp.ones_like(a))"
+      known: [{backend: torch, versions: "<=2.13.0", check: second_order, reason: gives 0.125 for 0.25}]
+backends: [torch]
+inputs:
+  a: {value: [[2]], dtype: float64}
+checks: [forward_mode, second_order]
+---
+name: eigvals_column_major
+title: eigvals leaves a column-major matrix as it was
+tags: [ops, smallest, linalg]
+inputs:
+  a: {value: [[1, 2], [3, 4]], layout: transposed}
+code: |
+  def f(a):
+      return xp.sum(xp.square(xp.linalg.eigvals(a)))
+expect:
+  value: 29
+  grad: {a: [[2, 6], [4, 8]]}
+known:
+  - {backend: torch, device: cuda, versions: "<=2.11.0", check: mutation,
+     reason: the input is overwritten}
+---
+name: solve_stack_and_vector
+title: solve takes one vector for a whole stack of matrices
+tags: [ops, smallest, linalg]
+inputs:
+  a: {value: [[[2]], [[4]]]}
+  b: {value: [1]}
+code: |
+  def f(a, b):
+      return xp.linalg.solve(a, b)
+expect:
+  value: [[0.5], [0.25]]
+  grad: {a: [[[-0.25]], [[-0.0625]]], b: [0.75]}
+known:
+  - {backend: cupy, versions: "<=14.2.0", check: error, reason: raises ValueError}
+---
+name: at_copy
+title: An update made to a copy passes the gradient on to the original
+tags: [ops, smallest, indexing]
+inputs:
+  x: {value: [1, 2]}
+code: |
+  from array_api_extra import at
+
+  def f(x):
+      return at(x)[:1].set(0, copy=True)
+expect:
+  grad: {x: [0, 1]}
+known:
+  - {backend: torch, versions: "<=2.11.0", check: gradient, reason: "gives [0, 0] for [0, 1]"}
+---
+name: batch_norm_strided_weight
+title: The gradient of batch_norm is the same when its weight is a strided view
+tags: [ops, smallest]
+inputs:
+  x: {value: [[0, 1], [1, 3], [3, 4]], dtype: float64}
+  weight: {value: [1, 2], dtype: float64, layout: strided}
+code:
+  torch: |
+    from torch.nn.functional import batch_norm
+
+    def f(x, weight):
+        return batch_norm(x, None, None, weight, training=True)
+known:
+  - {backend: torch, device: [sim, cpu], versions: "<=2.13.0", check: [gradient, layout],
+     reason: the backward pass ignores the weight's stride}
