@@ -122,6 +122,9 @@ FAULTS = [  # what is changed, into what, the line, the message
     ("tags: [one]", "tolerance: {rtol: .inf}", 7, "expected a finite number"),
     ("tags: [one]", "overrides: {torch: {}, pytorch: {}}", 7, "mean the same"),
     ("tags: [one]", "fuzz: {dims: {n: {min: 9}}}", 7, "leaves no size to draw"),
+    ("tags: [one]", "fuzz: 1e9", 7, "less than or equal to 1000000"),
+    ("tags: [one]", "fuzz: {checks: batched}", 7, "not among the case's own"),
+    ("title", "%YAML 1.2" + "\n" * 99 + "title", 100, "not valid YAML"),
     ("tags: [one]", "timeout: 0", 7, "greater than 0"),
 ]
 

@@ -11,7 +11,7 @@ from gradharness.cases.errors import Fault, Key, dotted, shown
 from gradharness.cases.nodes import Node, Text, parse
 
 # YAML forbids these markers anywhere else, so a document can be cut out without being understood.
-_MARKER = re.compile(r"^(?:(?:%.*\n(?:\s*#.*\n|\s*\n)*)*---|\.\.\.)(?=\s|\Z)", re.MULTILINE)
+_MARKER = re.compile(r"^(?:(?:%.*\n(?:[ \t]*(?:#.*)?\n)*+){0,9}---|\.\.\.)(?=\s|\Z)", re.MULTILINE)
 _PROSE = {"name", "title", "description", "source", "tags"}  # where 1.10 is not the number 1.1
 
 

@@ -150,7 +150,7 @@ Keyed = Annotated[dict[K, T], WrapValidator(_distinct_keys)]  # for keys with se
 Several = Annotated[
     list[T], AfterValidator(_once_each), Shorthand(_listed, lambda full: full["items"])
 ]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
+Count = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(_no_boolean)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_no_boolean)]
 Prose = Annotated[str, AfterValidator(_not_blank)]
 PythonName = Annotated[str, AfterValidator(_python_name)]

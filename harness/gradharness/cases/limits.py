@@ -5,5 +5,6 @@ NESTING = 40
 NODES = 1_000_000  # values in one document, with its aliases and its matrix expanded
 MATRIX_CASES = 5_000
 ELEMENTS = 2**26  # in all the arrays of a case together
+DRAWS = 1_000_000
 AXES = 16
 SIZE_CHARACTERS = 200

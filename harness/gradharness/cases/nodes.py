@@ -14,8 +14,8 @@ from gradharness.cases.errors import Fault, Key
 
 _CORE_TAG = "tag:yaml.org,2002:"
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_INTEGER = re.compile(r"[-+]?[0-9]{1,400}")
-_PREFIXED_INTEGER = re.compile(r"0x[0-9a-fA-F]{1,300}|0o[0-7]{1,400}")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,300}")
+_PREFIXED_INTEGER = re.compile(r"0x[0-9a-fA-F]{1,200}|0o[0-7]{1,300}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SPECIAL_FLOAT = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 

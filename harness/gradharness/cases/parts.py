@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from gradharness import names
+from gradharness.cases import limits
 from gradharness.cases.errors import Fault, shown
 from gradharness.cases.fields import (
     Amount,
@@ -160,7 +161,7 @@ def _span(value: Any) -> Any:
 class Fuzz(Model):
     """None leaves a choice as it is by default."""
 
-    examples: Count | None = None
+    examples: Annotated[Count, Field(le=limits.DRAWS)] | None = None
     dims: dict[PythonName, Annotated[Span, Shorthand(_span, lambda _: {"type": "integer"})]] = (
         Field(default_factory=dict)
     )

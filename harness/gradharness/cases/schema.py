@@ -68,7 +68,7 @@ class Case(Rules):
     known: Several[Known] = Field(default_factory=list)
     fuzz: ShortFuzz = Field(default_factory=Fuzz)
     slow: bool = False
-    seed: Annotated[Count, Field(lt=2**63)] | None = None  # in place of the run's
+    seed: Annotated[int, Field(ge=0)] | None = None  # in place of the run's
 
     origin: SkipJsonSchema[InstanceOf[Origin]] = Origin()
     variables: SkipJsonSchema[dict[str, Any]] = Field(default_factory=dict)  # from `matrix`

@@ -14,6 +14,7 @@ from gradharness.fuzz.space import Draw, Filling, Form, Space
 
 # The default budget covers every edge and a few forms more, within these bounds.
 _FEWEST_DRAWS, _MOST_DRAWS, _BEYOND_EDGES = 64, 160, 8
+_MOST_POINTS = 2000  # They are drawn before anything runs. A larger budget has more draws of each.
 
 
 def plan(space: Space, seed: int, budget: int | None, *, compiles: bool) -> list[Draw]:
@@ -73,7 +74,7 @@ def _points(spans: tuple[range, ...], count: int, seed: int) -> list[engine.Poin
     if math.prod(map(len, spans)) <= count:
         every = list(itertools.product(*spans))
         return Random(seed).sample(every, len(every))
-    drawn = engine.examples(st.tuples(*map(_size, spans)), count, seed)
+    drawn = engine.examples(st.tuples(*map(_size, spans)), min(count, _MOST_POINTS), seed)
     return list(dict.fromkeys(reversed(drawn)))  # The later ones are the more varied.
 
 
