@@ -73,7 +73,9 @@ class Call:
 
             twin = rebuild(own.rebuild(new(self.own))) if own and own.arrays else f
             args = [part.rebuild(new(part)) for part in self.args]
-            return twin(*args, **{k: part.rebuild(new(part)) for k, part in self.kwargs.items()})
+            return _invoke(
+                twin, *args, **{k: part.rebuild(new(part)) for k, part in self.kwargs.items()}
+            )
 
         return Function(self.backend, call, definition_site(f))
 
@@ -99,6 +101,11 @@ class Call:
             arrays = flatten(contents(value)[0], self.backend).arrays
             if any(self.backend.describe(array).device == "cpu" for array in arrays):
                 yield name
+
+
+def _invoke(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A frame that `torch.compile` can take whole, even when f is one of torch's own modules."""
+    return f(*args, **kwargs)
 
 
 def _argument_names(f: Callable[..., Any], count: int) -> list[str]:

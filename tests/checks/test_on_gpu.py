@@ -12,7 +12,7 @@ extern "C" __global__ void square(const float* x, float* y, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) y[i] = x[i] * x[i];
 }
-extern "C" __global__ void square_backward(const float* x, const float* g, float* out, int n, float k) {
+extern "C" __global__ void square_backward(float* x, float* g, float* out, int n, float k) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) out[i] = k * x[i] * g[i];
 }

@@ -18,19 +18,21 @@ from gradharness.checks.shared.runs import (
     own_outputs,
     precision,
     same_shapes,
+    shared,
     values,
     widened,
 )
+from gradharness.dtypes import is_inexact
 from gradharness.errors import Unsupported
-from gradharness.guards.recorder import quiet
 from gradharness.leaves import Leaf
-from gradharness.observe import Fetched, RunFailed, blaming, evaluating, fetch
+from gradharness.observe import Fetched, RunFailed, evaluate
 from gradharness.oracle.comparison import compare
-from gradharness.oracle.coordinates import mirrored
+from gradharness.oracle.coordinates import Vector, mirrored
 from gradharness.oracle.rounding import Arrays, Mismatch, magnitude, mismatch, ulps
-from gradharness.oracle.surface import dot, norm, random_direction
+from gradharness.oracle.surface import Slope, dot, norm, random_direction
 from gradharness.oracle.verify import COARSEST
-from gradharness.results import Finding, Remark
+from gradharness.problem import Function
+from gradharness.results import Finding, Remark, Status
 from gradharness.spaces import mismatches
 from gradharness.trial import Trial
 
@@ -83,9 +85,18 @@ def _along(trial: Trial, paths: frozenset[str]) -> tuple[list[Finding], bool]:
         return misplaced, True
     probe, own = differences(trial, paths), values(pushed)
     wide = _in_float64(trial, [*leaves, *tangents], own)
-    wrong, settled = _against_differences(trial, probe, tangents, wide or own, wide is not None)
-    if wrong and _matches_verified_gradient(trial, probe, tangents, own):
-        wrong, settled = [], True
+    direction = probe.space.vector(values(tangents))
+
+    def judged(slope: Slope) -> tuple[list[Mismatch], bool]:
+        return _against_slope(trial, probe, slope, wide or own, wide is not None)
+
+    wrong, settled = judged(probe.glance(direction))
+    if wrong or not settled:
+        # Stairs and ties mislead a single direction, and `gradient` sees through them.
+        reverse = _status_of_gradient(trial)
+        wrong, settled = judged(probe.surface.slope(direction))
+        if reverse != "failed" and _matches_gradient(trial, probe, direction, own):
+            wrong, settled = [], settled or reverse == "passed"
     source = "finite differences give"
     if not wrong and settled and wide and not is_wide(leaves) and reference(trial).comparison:
         wrong, source = _against_float64(trial, tangents, own, wide), "in float64 it is"
@@ -94,17 +105,17 @@ def _along(trial: Trial, paths: frozenset[str]) -> tuple[list[Finding], bool]:
     return [replace(f, leaf=min(paths) if len(paths) == 1 else None) for f in found], settled
 
 
+@shared
+def _pushforward(trial: Trial) -> Function:
+    """From the inputs, then their tangents, to the outputs' tangents."""
+    subject, leaves = trial.problem.subject, trial.problem.leaves
+    return Function(trial.backend, lambda a: tangents_of(subject, leaves, a)[1], subject.site)
+
+
 def _push(trial: Trial, given: Sequence[Leaf]) -> dict[str, Fetched]:
-    """`given` holds the inputs, then their tangents."""
-    subject, inexact = trial.problem.subject, {output.path for output in inexact_outputs(trial)}
-    with (
-        quiet(),
-        evaluating(trial.backend, given, trial.problem.policy.seed) as arrays,
-        blaming("forward"),
-    ):
-        _, pushed = tangents_of(subject, trial.problem.leaves, arrays)
-        pairs = zip(subject.output_paths, pushed, strict=True)
-        return {path: fetch(trial.backend, path, t) for path, t in pairs if path in inexact}
+    pushed = evaluate(_pushforward(trial), given, trial.problem.policy.seed)
+    pairs = zip(trial.observation.outputs, pushed, strict=True)
+    return {y.path: replace(t, path=y.path) for y, t in pairs if is_inexact(y.info.dtype)}
 
 
 def _outside_their_spaces(trial: Trial, pushed: Mapping[str, Fetched]) -> Iterator[Finding]:
@@ -129,10 +140,9 @@ def _in_float64(trial: Trial, given: Sequence[Leaf], own: Arrays) -> Arrays | No
     return wide if same_shapes(wide, own) else None
 
 
-def _against_differences(
-    trial: Trial, probe: Differences, tangents: Sequence[Leaf], found: Arrays, wide: bool
+def _against_slope(
+    trial: Trial, probe: Differences, slope: Slope, found: Arrays, wide: bool
 ) -> tuple[list[Mismatch], bool]:
-    slope = probe.surface.slope(probe.space.vector(values(tangents)))
     size = np.abs(slope.value) + np.abs(slope.value).sum() / max(slope.value.size, 1)
     tolerance = trial.problem.policy.tolerance
     rtol = tolerance.rtol or (1e-6 if wide else max(4 * ulps(precision(trial)), 1e-4))
@@ -148,20 +158,22 @@ def _against_differences(
     return [m for m in wrong if m], bool(resolved.size and resolved.all())
 
 
-def _matches_verified_gradient(
-    trial: Trial, probe: Differences, tangents: Sequence[Leaf], pushed: Arrays
-) -> bool:
-    """Stairs and ties mislead a single direction, which `gradient` has already seen through."""
-    policy, run = trial.problem.policy, trial.observation
+def _status_of_gradient(trial: Trial) -> Status:
+    policy = trial.problem.policy
     if "gradient" in policy.skip or policy.expect.grad:
-        return False
-    if any(isinstance(r, Finding) or r.status != "note" for r in gradient(trial)):
-        return False
+        return "failed"  # It need not be the derivative.
+    said = {"failed" if isinstance(r, Finding) else r.status for r in gradient(trial)} - {"note"}
+    return "failed" if "failed" in said else "inconclusive" if said else "passed"
+
+
+def _matches_gradient(trial: Trial, probe: Differences, direction: Vector, pushed: Arrays) -> bool:
+    """The dot-product test: both modes give the same slope of `<cotangent, f>`."""
+    run = trial.observation
     claim = probe.claim(run.cotangents, values(run.gradients), 0)
     forward = claim.cotangent * probe.of_outputs(pushed)
-    backward = dot(claim.gradient, probe.space.vector(values(tangents)))
-    rounding = ulps(max(precision(trial), claim.surface.epsilon))
-    return abs(forward.sum() - backward) <= min(rounding, COARSEST) * norm(forward) < np.inf
+    error, rounding = abs(forward.sum() - dot(claim.gradient, direction)), claim.surface.epsilon
+    allowed = max(min(ulps(precision(trial)), COARSEST), ulps(rounding)) * norm(forward)
+    return bool(error <= allowed < np.inf)
 
 
 def _against_float64(

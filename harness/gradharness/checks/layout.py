@@ -56,7 +56,8 @@ def _variants(trial: Trial) -> Iterator[_Variant]:
     drawn = trial.problem.policy.drawn
     layouts: list[Layout] = ["contiguous", "channels_last", "transposed", "strided"]
     for name in layouts:
-        inputs, cotangent = (name if _alters(name, some) else None for some in (leaves, seeds))
+        inputs = name if _inputs(leaves, name) != list(leaves) else None
+        cotangent = name if _alters(name, seeds) else None
         if drawn and name == "contiguous" and _alters("strided", seeds):
             cotangent = "strided"
         if inputs or cotangent:
@@ -67,6 +68,13 @@ def _variants(trial: Trial) -> Iterator[_Variant]:
     written = trial.observation.overwritten.keys() & trial.observation.cotangents.keys()
     if _alters("strided", seeds) and not drawn and not written:
         yield _Variant(None, "broadcast", constant=True)
+
+
+def _inputs(leaves: Sequence[Leaf], layout: Layout | None) -> list[Leaf]:
+    """A vector beside larger arrays is a weight or a bias, and those are not sliced."""
+    matrices = any(leaf.value.ndim > 1 for leaf in leaves)
+    spared = 1 if layout == "strided" and matrices else 0
+    return [_laid_out(leaf, layout) if leaf.value.ndim > spared else leaf for leaf in leaves]
 
 
 def _alters(layout: Layout, leaves: Sequence[Leaf]) -> bool:
@@ -87,7 +95,7 @@ def _laid_out(leaf: Leaf, layout: Layout | None) -> Leaf:
 
 def _try(trial: Trial, variant: _Variant) -> list[Finding | Remark]:
     plain = pulled(trial, cotangents.CONSTANT) if variant.constant else trial.observation
-    leaves = [_laid_out(leaf, variant.inputs) for leaf in trial.problem.leaves]
+    leaves = _inputs(trial.problem.leaves, variant.inputs)
     seeds = {path: _laid_out(leaf, variant.cotangent) for path, leaf in plain.cotangents.items()}
     how = _in_words(variant)
     try:
@@ -102,7 +110,10 @@ def _try(trial: Trial, variant: _Variant) -> list[Finding | Remark]:
     if identical(outputs, values(plain.outputs)) and identical(gradients, values(plain.gradients)):
         reproductions(trial).append("layout")
         return []
-    return list(departures(trial, "layout", plain, outputs, gradients, how, "as given"))
+    reports = list(departures(trial, "layout", plain, outputs, gradients, how, "as given"))
+    if not reports and trial.problem.policy.drawn:
+        reproductions(trial).append("layout")
+    return reports
 
 
 def _in_words(variant: _Variant) -> str:

@@ -37,7 +37,7 @@ def repeatable(trial: Trial) -> list[Finding]:
 
 @shared
 def reproductions(trial: Trial) -> list[CheckName]:
-    """The checks whose own run gave the first run's very bits, which saves making one here."""
+    """The checks whose own run gave what the first one did, which saves making one here."""
     return []
 
 

@@ -13,7 +13,7 @@ from gradharness.checks.forward_mode import forward_mode, tangents_for
 from gradharness.checks.gradient import gradient
 from gradharness.checks.shared.derived import gradients_of, renamed, tangents_of
 from gradharness.checks.shared.nearby import in_their_domains
-from gradharness.checks.shared.runs import differentiated, inexact_outputs, unwatched
+from gradharness.checks.shared.runs import differentiated, further_kinds, inexact_outputs, unwatched
 from gradharness.errors import Unsupported
 from gradharness.leaves import Leaf
 from gradharness.observe import RunFailed
@@ -48,6 +48,7 @@ def second_order(trial: Trial) -> Iterator[Finding | Remark]:
 
 
 def _in_reverse(derived: Trial) -> list[Finding | Remark]:
+    further_kinds(derived).clear()  # The rules have met them at first order.
     return finite(derived) or gradient(derived)
 
 

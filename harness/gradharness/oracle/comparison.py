@@ -87,14 +87,14 @@ def _allowances(
     if probe.right is None:
         return
     yield as_if(precision)
-    yield {path: 12 * noise for path, noise in probe.cancellation(precision).items()}, precision
+    yield {path: 16 * noise for path, noise in probe.cancellation(precision).items()}, precision
     if standard.known > precision:
         yield as_if(precision := standard.known)
 
     scatter = probe.scatter(standard.precision)
     noisy = [path for path in right if _typical(scatter[path]) > _typical(so_far[path]) / 2]
     level = max((_typical(scatter[p]) / (_typical(sizes[p]) or np.inf) for p in noisy), default=0)
-    limit = max(ulps(standard.coarsest), 16 * ulps(standard.precision))
+    limit = max(ulps(standard.coarsest), 4 * ulps(standard.precision))
     yield {p: np.minimum(6 * scatter[p], limit * sizes[p].max(initial=0)) for p in right}, precision
     if level and (coarser := min(dtype_class(level), standard.coarsest)) > precision:
         yield as_if(precision := coarser)

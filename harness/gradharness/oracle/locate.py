@@ -59,7 +59,8 @@ def stair_width(claim: Claim, direction: Vector, gap: Gap) -> float | None:
         return None
     ahead = _jump(claim, direction, gap.right, gap)
     behind = ahead and _jump(claim, -direction, -gap.right, gap)
-    return max(ahead, behind) / gap.error if ahead and behind else None
+    width = max(ahead, behind) / gap.error if ahead and behind else None
+    return width if width and width <= 4 * BFLOAT16 else None  # Else the jumps are f's own.
 
 
 def _jump(claim: Claim, direction: Vector, slope: float, gap: Gap) -> float | None:

@@ -1,5 +1,6 @@
 """What rounding can do to a computation, measured by repeating it at points close by."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,10 @@ Arrays: TypeAlias = Mapping[str, HostArray]
 Computation: TypeAlias = Callable[[Sequence[Leaf]], Arrays | None]  # None where it is undefined
 
 _SHAKES = 4
+# A fourth divided difference, with unit norm. Evenly spaced rounding errors would often cancel.
+_NODES = (0, -13 / 8, -6 / 8, 5 / 8, 17 / 8)
+_DIVIDED = [1 / math.prod(a - b for b in _NODES if b != a) for a in _NODES]
+_WEIGHTS = [weight / math.hypot(*_DIVIDED) for weight in _DIVIDED]
 _WHISKER = 2.0**-23  # Moves every bit that float64 rounds, and reaches almost no kink.
 _REROLL = 2.0**-9  # Moves the bits that 16-bit and TF32 arithmetic round.
 
@@ -36,7 +41,7 @@ def precision_of(dtypes: Iterable[str]) -> float:
 
 def ulps(precision: float) -> float:
     """The relative error that any computation may have. 16-bit kernels accumulate in 32 bits."""
-    return precision * (4 if precision > 1e-4 else 16 if precision > FLOAT64 else 2**16)
+    return precision * (4 if precision > 1e-4 else 64 if precision > FLOAT64 else 2**16)
 
 
 def magnitude(array: HostArray) -> HostArray:
@@ -85,16 +90,17 @@ class Probe:
         """The noise of the computation in float64, scaled up to `precision`."""
         fourth_differences = [
             self._combine(
-                self._exact_at(space, *(k * _WHISKER * direction for k in range(-2, 3))),
-                (1 / 8, -4 / 8, 6 / 8, -4 / 8, 1 / 8),
+                self._exact_at(space, *(k * _WHISKER * direction for k in _NODES)),
+                _WEIGHTS,
             )
             for space, direction in self._directions(3, wide=True)
         ]
-        largest = max(magnitude(right).max(initial=1) for right in (self.right or {}).values())
+        largest = max(float(magnitude(r).max(initial=0)) for r in (self.right or {}).values())
+        of_float64 = max(1e-9 * largest, 1e-13)
         # Anything larger comes from float32 inside, which does not scale, or else from a kink.
         return {
             path: np.where(
-                noise < 1e-11 * largest,
+                noise < of_float64,
                 noise * precision / FLOAT64,
                 noise * (noise < 1e-6 * largest),
             )

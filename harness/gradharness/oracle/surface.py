@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class _Rung(NamedTuple):
     bar: Vector
     kink: Vector  # half the gap between the left and the right slope
     steady: Mask  # whether that is as at the rung below, which noise and curvature never are
+    soaring: Mask  # whether the slope grows as the step shrinks, as it does on a jump
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Surface:
     def noise(self) -> Vector:
         """Each output's rounding error. A small output is often a difference of typical ones."""
         noise = np.abs(self.y)
-        noise += noise.mean() / 4
+        noise += noise.sum() / (4 * noise.size or 1)
         noise *= self.epsilon / 2
         return noise
 
@@ -84,8 +86,11 @@ class Surface:
         size, steps = self.y.size, steps or self.ladder()
         fine = steps[min(_FINE_RUNGS, len(steps) - 3)]
         best, coarse = _unknown(size), _unknown(size)
-        climbing, was_steady = np.ones(size, bool), np.zeros(size, bool)
-        for rung in self._rungs(direction, steps):
+        was_steady = np.zeros(size, bool)
+        rungs = self._rungs(direction, steps)
+        finest = list(islice(rungs, 2))
+        climbing = ~np.logical_and.reduce([rung.soaring for rung in finest])
+        for rung in chain(finest, rungs):
             agreeing = np.abs(rung.value - best.value) <= rung.bar + best.bar
             _keep_sharper(best, rung, climbing & agreeing)
             _keep_sharper(coarse, rung, climbing & (rung.value != 0) & (rung.step > fine))
@@ -118,7 +123,8 @@ class Surface:
                 scatter = np.fmax(scatter, np.where(change < np.inf, change * step / ratio, 0))
                 bar = 2 * (change + kink + floor) + 4 * scatter / step
                 steady = (np.abs(bend - finer[1]) < kink / 32) & (kink > 16 * floor)
-                yield _Rung(step, value, bar, kink, steady)
+                soaring = (finer[0] / value > ratio**0.4) & (np.abs(value) > 1024 * floor)
+                yield _Rung(step, value, bar, kink, steady, soaring)
             finer, odd, even = (value, bend), next_odd, next_even
 
     def _differences(self, direction: Vector, step: float) -> tuple[Vector, Vector]:

@@ -188,13 +188,15 @@ class _Round:
         return gap.error + gap.bar <= SHARP * gap.size
 
     def _is_resolved(self, gap: Gap) -> bool:
-        if gap.bar <= max(COARSEST, self.claim.rtol / 8) * gap.size:
+        if gap.bar <= min(max(COARSEST, self.claim.rtol / 8), 10 * COARSEST) * gap.size:
             return not gap.kinked or gap.bar <= 100 * SHARP * gap.size
         # Where f is flat there is no slope to compare with, only the limit of float64.
         flat = _NEGLIGIBLE * min(max(norm(self.claim.cotangent * self.claim.surface.y), 1), 1e4)
         return self.claim.surface.is_wide and not gap.kinked and gap.bar <= flat
 
     def _is_suspect(self, gap: Gap) -> bool:
+        if gap.size <= _NEGLIGIBLE * norm(self.claim.cotangent) and not gap.slope.value.any():
+            return False  # f is constant, and the gradient is what is left of terms that cancel.
         return not self._is_sharp(gap) and gap.error > gap.bar + SHARP * gap.size + self.negligible
 
     def _investigate(self, direction: Vector, gap: Gap, scale: Vector) -> Verdict | None:
@@ -221,7 +223,7 @@ class _Round:
             return doubt
         if width is None:
             return Verdict("wrong", claim, direction, gap, coordinate, alone)
-        if self.negligible or width <= 2 * surface.epsilon:
+        if self.negligible or not 2 * surface.epsilon < width < 1 / 8:
             return doubt
         return self._in_fewer_bits(2 * width).judge(scale)
 

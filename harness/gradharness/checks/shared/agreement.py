@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from gradharness import cotangents
 from gradharness.checks.shared.runs import (
     learnt_precisions,
     outputs_of,
-    own_outputs,
     precision,
     pull_back,
     same_shapes,
@@ -16,7 +16,7 @@ from gradharness.checks.shared.runs import (
 from gradharness.checks.shared.wide import is_exact_in_float64, runs_wide
 from gradharness.leaves import Leaf
 from gradharness.names import CheckName, Phase
-from gradharness.observe import RunFailed, evaluate
+from gradharness.observe import RunFailed, observe
 from gradharness.oracle.comparison import Comparison, Standard, compare, within
 from gradharness.oracle.rounding import Arrays, Computation, Mismatch, Probe
 from gradharness.oracle.surface import BFLOAT16, TF32
@@ -108,14 +108,22 @@ def standard_for(
 
 @shared
 def is_random(trial: Trial) -> bool:
-    """Whether the value depends on the seed, by more than the order of atomic additions."""
-    problem, own = trial.problem, own_outputs(trial)
-    others = (
-        values(evaluate(problem.subject, problem.leaves, problem.policy.seed + offset))
-        for offset in range(1, 5)
-    )
-    rtol = precision(trial) ** 0.5 / 4
-    return not all(same_shapes(other, own) and within(other, own, rtol) for other in others)
+    """Whether f depends on the seed, by more than the order of atomic additions."""
+    problem, first = trial.problem, trial.observation
+    make, rtol = cotangents.signed(problem.policy.seed), precision(trial) ** 0.5 / 4
+    for offset in range(1, 5):
+        run = observe(problem.subject, problem.leaves, make, problem.policy.seed + offset)
+        pairs = [(values(run.outputs), values(first.outputs))]
+        if hides_masks(trial):
+            pairs.append((values(run.gradients), values(first.gradients)))
+        if not all(same_shapes(*pair) and within(*pair, rtol) for pair in pairs):
+            return True
+    return False
+
+
+def hides_masks(trial: Trial) -> bool:
+    """Over a zero, another random mask gives the same value and yet another gradient."""
+    return not all(leaf.value.all() for leaf in trial.problem.leaves if leaf.grad)
 
 
 def findings(

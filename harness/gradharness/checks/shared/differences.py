@@ -144,7 +144,12 @@ class Differences:
 
     @cached_property
     def _sample(self) -> tuple[Vector, Slope]:
-        surface, direction = self.surface, random_direction(self._rng, self.scale)
+        direction = random_direction(self._rng, self.scale)
+        return direction, self.glance(direction)
+
+    def glance(self, direction: Vector) -> Slope:
+        """The cheapest slope that the precision allows. Its error bar may well be too narrow."""
+        surface = self.surface
         if not surface.is_wide:
-            return direction, surface.slope(direction)
-        return direction, surface.unrefined(surface.secant(direction, _SAMPLE_STEP), _SAMPLE_STEP)
+            return surface.slope(direction)
+        return surface.unrefined(surface.secant(direction, _SAMPLE_STEP), _SAMPLE_STEP)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import compare_gradients, findings
+from gradharness.checks.shared.agreement import compare_gradients, findings, hides_masks, is_random
 from gradharness.checks.shared.differences import Differences
 from gradharness.checks.shared.reference import WAY_OUT, differences, reference
 from gradharness.checks.shared.runs import (
@@ -151,6 +151,8 @@ def _hold_to(
         and is_exact_in_float64(trial)
     ):
         return None
+    if comparison.mismatches and function is subject and hides_masks(trial) and is_random(trial):
+        return _with_other_random_numbers(trial, run, probe, notes)
     if comparison.mismatches:
         source = "the verified float64 gradient is"
         return Examination(_findings(trial, run, comparison.mismatches, source))
@@ -173,7 +175,7 @@ def _with_other_random_numbers(
     )
     alone = _on_its_own(trial, run, narrow)
     if alone.doubt:
-        notes = [*notes, f"{reference(trial).caveat}, so only the float64 gradient was verified"]
+        notes = [*notes, "f draws other random numbers in float64, where alone it was verified"]
     return Examination(alone.findings, notes)
 
 

@@ -6,6 +6,7 @@ from gradharness.checks.shared.agreement import (
     compare_gradients,
     compare_outputs,
     findings,
+    hides_masks,
     is_random,
 )
 from gradharness.checks.shared.runs import identical, same_shapes, values
@@ -30,10 +31,11 @@ def departures(
     right_outputs, right = values(plain.outputs), values(plain.gradients)
     if identical(outputs, right_outputs) and identical(gradients, right):
         return
+    other_numbers = Remark(check, "not_applicable", f"{how} f draws other random numbers")
     alike = same_shapes(outputs, right_outputs)
     forward = compare_outputs(trial, outputs, right_outputs) if alike else None
     if (forward is None or forward.mismatches) and is_random(trial):
-        yield Remark(check, "not_applicable", f"{how} f draws other random numbers")
+        yield other_numbers
     elif forward is None:
         yield trial.finding(check, "forward", f"{how} the outputs have other shapes")
     elif not same_shapes(gradients, right):
@@ -44,4 +46,7 @@ def departures(
     else:
         seeds = plain.cotangents
         wrong = compare_gradients(trial, gradients, right, seeds, exact, forward).mismatches
-        yield from findings(trial, check, "backward", wrong, f"{how} the gradient of", source)
+        if wrong and hides_masks(trial) and is_random(trial):
+            yield other_numbers
+        else:
+            yield from findings(trial, check, "backward", wrong, f"{how} the gradient of", source)
