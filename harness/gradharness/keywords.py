@@ -57,7 +57,8 @@ def _read_tolerance(tolerance: object) -> Tolerance:
         raise TypeError(f'tolerance is a mapping, as in {{"rtol": 1e-4, "atol": 0}}: {tolerance!r}')
     for name in _names("tolerance", tolerance, ("rtol", "atol")):
         bound = tolerance[name]
-        if not isinstance(bound, Real) or isinstance(bound, bool) or not 0 <= bound < math.inf:
+        number = isinstance(bound, Real) and not isinstance(bound, bool)
+        if not number or not 0 <= float(bound) < math.inf:
             raise ValueError(f"tolerance gives {name} {bound!r}: expected a number, 0 or more")
     return Tolerance(**{name: float(bound) for name, bound in tolerance.items()})
 

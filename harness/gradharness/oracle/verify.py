@@ -97,7 +97,7 @@ class _Round:
     negligible: float = 0.0  # not zero in a round for small entries
 
     def judge(self, scale: Vector) -> Verdict:
-        verdicts = []
+        verdicts: list[Verdict] = []
         for direction in self._directions(scale):
             verdict = self._along(direction, scale)
             if verdict.claim is not self.claim:
