@@ -90,7 +90,7 @@ def test_the_users_own_calls_never_get_an_unoptimised_program(backend_on, compil
     with jax.default_device(backend.accelerator):
         f(a)
     ours, theirs = compilations
-    assert (ours["xla_backend_optimization_level"], theirs) == (0, {})
+    assert (ours["xla_gpu_autotune_level"], theirs) == (0, {})
 
 
 @pytest.mark.parametrize("f", [jnp.tanh, jax.nn.sigmoid, jax.lax.erf, jnp.exp, jnp.expm1])
@@ -102,3 +102,11 @@ def test_compiling_quickly_moves_no_point_of_saturation(f, backend_on):
     usual = np.asarray(f(a))
     for limit in (-1, 0, 1, np.inf):
         assert (quick == limit).tolist() == (usual == limit).tolist()
+
+
+def test_a_value_that_is_computed_twice_equals_itself(backend):
+    """The gradient of `max` looks for the elements that equal the maximum."""
+    staged = backend.stage(lambda a: [(jnp.exp(a[0] * 1.1 + a[1]) * a[1] + 0.3).max(1)])
+    for values in np.random.default_rng(0).normal(size=(20, 2, 3, 5)).astype(np.float32):
+        outputs, pullback = backend.vjp(staged, jax.device_put([*values], backend.accelerator))
+        assert np.isfinite(pullback(outputs)[0]).all()

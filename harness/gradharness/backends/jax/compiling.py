@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax._src import compilation_cache, compiler, config, pjit
-from jax._src.interpreters import mlir, pxla
+from jax._src.interpreters import pxla
 from jax._src.lib.mlir import ir
 
 from gradharness.backends.jax.executables import Executables
@@ -23,11 +23,13 @@ from gradharness.guards.recorder import quiet
 SMALL = 2**16  # elements; with more, unoptimised code costs more than optimising it
 _LOWERINGS_KEPT = 300
 
-_UNOPTIMISED = {
+_LESS_OPTIMISED = {
+    # Not 0, at which multiply-adds are fused only here and there. A value that XLA computes twice
+    # then differs from itself, which makes the gradient of `max` NaN, and tanh never reaches 1.
+    "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_gpu_disable_gpuasm_optimizations": True,
 }
 _ALWAYS = {
     "xla_allow_excess_precision": False,  # A staged function must round wherever an eager one does.
@@ -71,7 +73,7 @@ def _compile(
 
     users_own = options.env_option_overrides
     while True:
-        ours = {k: v for k, v in _options_for(module).items() if k not in _unknown_options}
+        ours = {k: v for k, v in _options_for(client, module).items() if k not in _unknown_options}
         options.env_option_overrides = list((ours | dict(users_own)).items())
         try:
             if callbacks:  # Their addresses are written into the program.
@@ -91,15 +93,10 @@ def _forget_lowerings() -> None:
     pxla._cached_lowering_to_hlo.cache_clear()
 
 
-def _options_for(module: Any) -> dict[str, Any]:
+def _options_for(client: Any, module: Any) -> dict[str, Any]:
     if OPTIMISED in str(module.operation.attributes["sym_name"]):
         return {}
     main = ir.SymbolTable(module.operation)["main"].type
     shapes = [getattr(tensor, "shape", ()) for tensor in (*main.inputs, *main.results)]
-    if sum(map(math.prod, shapes)) > SMALL:
-        return _ALWAYS
-    # At level 0 the older CPU emitters do not fuse multiply-adds, and then tanh never reaches 1.
-    inexact = "xla_cpu_use_fusion_emitters" not in _unknown_options and (
-        b"tanh" in mlir.module_to_bytecode(module)
-    )
-    return _ALWAYS | _UNOPTIMISED | {"xla_backend_optimization_level": int(inexact)}
+    small = client.platform == "cpu" and sum(map(math.prod, shapes)) <= SMALL
+    return _ALWAYS | (_LESS_OPTIMISED if small else {})

@@ -67,10 +67,11 @@ _dtype_name: Callable[[Any], str] = functools.cache(str)
 @functools.lru_cache(256)
 def _device_name(sharding: Any, guarded: bool) -> str:
     device = min(sharding.device_set, key=lambda device: device.id)
+    if "host" in (sharding.memory_kind or ""):
+        return "cpu"
     if guarded and device == _simulated():  # A guard on the GPU watches it too.
         return "sim"
-    on_host = device.platform == "cpu" or "host" in (sharding.memory_kind or "")
-    return "cpu" if on_host else f"cuda:{device.id}"
+    return "cpu" if device.platform == "cpu" else f"cuda:{device.id}"
 
 
 def concrete(array: Array) -> Array | None:
