@@ -213,8 +213,11 @@ def against_gradcheck(f, x):
     everywhere = doubled_at(f, slice(None))  # `fast_mode` can miss a single element.
     for label, g, fast in (("right", f, False), ("wrong, fast_mode", everywhere, True)):
         mine = seconds(lambda g=g: ours(g, x), 5)
-        peer = seconds(lambda g=g, fast=fast: outcome_of(gradcheck, g, [wide], fast_mode=fast), 1)
-        yield f"{label}: {mine * 1e3:.0f} ms against {peer:.1f} s, {peer / mine:.0f}x"
+        started = time.process_time()
+        outcome = outcome_of(gradcheck, g, [wide], fast_mode=fast)
+        peer = time.process_time() - started
+        ratio = "it misses the fault" if fast and outcome == "passed" else f"{peer / mine:.0f}x"
+        yield f"{label}: {mine * 1e3:.0f} ms against {peer:.1f} s, {ratio}"
     yield f"one wrong element: {seconds(lambda: ours(wrong, x), 5) * 1e3:.0f} ms"
 
 

@@ -275,3 +275,22 @@ def test_a_right_draw_takes_few_evaluations(host):
     f.backward(lambda g, x: g / np.cosh(x) ** 2)
     assert solve(host, f, normal(3, 4), drawn=True).outcome == "passed"
     assert len(calls) <= 7
+
+
+@pytest.mark.parametrize("name", ["flat", "jump", "saturated", "real jumps"])
+def test_what_only_looks_like_a_fault(name):
+    import torch
+
+    nn = torch.nn.functional
+    f, values = {
+        "flat": (lambda x: nn.layer_norm(x, (1,)) * 1.7, normal(3, 1)),
+        "jump": (nn.normalize, np.zeros((2, 3))),
+        "saturated": (lambda x: (torch.tanh(-12.856 * x) ** 2).sum(), [1.87, -0.71, -0.9, 1.68]),
+        "real jumps": (lambda x: torch.linalg.qr(x)[1], 1e-3 * normal(4, 4)),
+    }[name]
+    backend = get_backend("torch", "cpu")
+    result = solve(backend, f, values)
+    assert result.outcome == "passed", said(result)
+    if name in ("saturated", "real jumps"):
+        planted = with_rule(lambda x: x * 1, lambda g, x: 1.01 * g)
+        assert solve(backend, lambda x: f(planted(x)), values).outcome == "failed"

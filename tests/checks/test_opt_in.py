@@ -54,8 +54,8 @@ def test_a_wrong_tangent(tangent, message):
 
 
 def test_forward_mode_does_not_apply_to_a_backward_rule():
-    result = on_jax(with_rule(lambda x: 2 * x, lambda g, x: 2 * g), normal(2), "forward_mode")
-    assert result.checks["forward_mode"] == "not_applicable"
+    result = on_jax(with_rule(lambda x: 2 * x, lambda g, x: 2 * g), normal(2), *BOTH)
+    assert (result.outcome, result.checks["forward_mode"]) == ("passed", "not_applicable")
 
 
 def test_a_rule_with_a_detached_value_is_wrong_at_second_order(jax):

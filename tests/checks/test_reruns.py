@@ -103,3 +103,12 @@ def test_sums_in_any_order_are_rounding(host):
     f = with_rule(lambda x: x * np.ones(20_000, x.dtype), lambda g, x: 3 * total(g / 3))
     result = solve(host, f, [1.0])
     assert result.outcome == "passed", said(result)
+
+
+def test_a_compiler_may_round_otherwise_than_the_first_run():
+    backend = get_backend("jax", "cpu")
+    for seed in range(3):
+        result = solve(
+            backend, lambda x: (x * x).mean() - x.mean() ** 2, 300 + normal(40, seed=seed)
+        )
+        assert result.outcome == "passed", said(result)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradharness.checks.gradient import gradient
 from gradharness.checks.shared.agreement import findings, standard_for
-from gradharness.checks.shared.derived import renamed, tangents_of
+from gradharness.checks.shared.derived import renamed, tangents_of, unless_unsupported
 from gradharness.checks.shared.differences import Differences
 from gradharness.checks.shared.nearby import nearby
 from gradharness.checks.shared.reference import differences, reference
@@ -113,7 +113,9 @@ def _pushforward(trial: Trial) -> Function:
 
 
 def _push(trial: Trial, given: Sequence[Leaf]) -> dict[str, Fetched]:
-    pushed = evaluate(_pushforward(trial), given, trial.problem.policy.seed)
+    function, seed = _pushforward(trial), trial.problem.policy.seed
+    with unless_unsupported(function, given, seed):
+        pushed = evaluate(function, given, seed)
     pairs = zip(trial.observation.outputs, pushed, strict=True)
     return {y.path: replace(t, path=y.path) for y, t in pairs if is_inexact(y.info.dtype)}
 

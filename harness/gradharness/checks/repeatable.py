@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from gradharness import cotangents
 from gradharness.checks.shared.agreement import findings
 from gradharness.checks.shared.runs import (
     identical,
@@ -15,7 +16,7 @@ from gradharness.checks.shared.runs import (
 )
 from gradharness.checks.shared.wide import is_exact_in_float64, wide_leaves
 from gradharness.names import CheckName, Phase
-from gradharness.observe import Observation, RunFailed
+from gradharness.observe import Observation, RunFailed, observe
 from gradharness.oracle.comparison import Standard, compare, within
 from gradharness.oracle.rounding import Arrays, magnitude, precision_of
 from gradharness.oracle.surface import FLOAT64
@@ -32,7 +33,18 @@ _READINGS: list[tuple[Phase, str, Reading]] = [
 
 @shared
 def repeatable(trial: Trial) -> list[Finding]:
-    return [] if reproductions(trial) else list(_differences(trial))
+    if reproductions(trial):
+        return []
+    problem, seed = trial.problem, trial.problem.policy.seed
+    subject, leaves = problem.subject, problem.leaves
+    found = list(
+        _differences(trial, pull_back(trial, subject, leaves, trial.observation.cotangents))
+    )
+    if found and subject.staged is not subject and not problem.policy.drawn:
+        # The first run was eager, and a compiler may round otherwise: like must meet like.
+        eager = observe(subject, leaves, cotangents.signed(seed), seed, run_as=subject)
+        return list(_differences(trial, eager))
+    return found
 
 
 @shared
@@ -41,9 +53,8 @@ def reproductions(trial: Trial) -> list[CheckName]:
     return []
 
 
-def _differences(trial: Trial) -> Iterator[Finding]:
+def _differences(trial: Trial, second: Observation) -> Iterator[Finding]:
     problem, first = trial.problem, trial.observation
-    second = pull_back(trial, problem.subject, problem.leaves, first.cotangents)
     for phase, what, read in _READINGS:
         before, after = read(first), read(second)
         if identical(after, before):

@@ -11,7 +11,7 @@ from gradharness.checks.errors import as_finding
 from gradharness.checks.finite import finite
 from gradharness.checks.forward_mode import forward_mode, tangents_for
 from gradharness.checks.gradient import gradient
-from gradharness.checks.shared.derived import gradients_of, renamed, tangents_of
+from gradharness.checks.shared.derived import gradients_of, renamed, tangents_of, unless_unsupported
 from gradharness.checks.shared.nearby import in_their_domains
 from gradharness.checks.shared.runs import differentiated, further_kinds, inexact_outputs, unwatched
 from gradharness.errors import Unsupported
@@ -34,7 +34,7 @@ def second_order(trial: Trial) -> Iterator[Finding | Remark]:
         for outer_mode, check in outer.items():
             nesting = f"{outer_mode} over {inner_mode}"
             try:
-                reports = list(check(unwatched(derive(trial))))
+                reports = list(check(_tried(derive(trial))))
             except Unsupported as limit:
                 missing.append(f"{nesting}: {limit}")
                 continue
@@ -45,6 +45,11 @@ def second_order(trial: Trial) -> Iterator[Finding | Remark]:
     none_ran = len(missing) == len(inner) * len(outer)
     for reason in missing:
         yield Remark("second_order", "not_applicable" if none_ran else "note", reason)
+
+
+def _tried(derived: Problem) -> Trial:
+    with unless_unsupported(derived.subject, derived.leaves, derived.policy.seed):
+        return unwatched(derived)
 
 
 def _in_reverse(derived: Trial) -> list[Finding | Remark]:

@@ -23,7 +23,7 @@ def worst_coordinate(claim: Claim, direction: Vector, gap: Gap) -> tuple[int, bo
     """The coordinate that most of the error leads to, and whether it accounts for all of it."""
     whole = residual = gap.right - gap.found
     suspects = np.flatnonzero(direction)
-    guessing = True
+    guessing, largest_tried = True, False
     while suspects.size > 1:
         if guessing and suspects.size > _WORTH_GUESSING:
             near = _guess(claim, direction, suspects, residual, gap)
@@ -31,6 +31,16 @@ def worst_coordinate(claim: Claim, direction: Vector, gap: Gap) -> tuple[int, bo
             if guessing := abs(part - residual) < abs(residual) / 10:
                 suspects, residual = near, part
             continue
+        if suspects.size > _WORTH_GUESSING and not largest_tried:
+            # An error that is spread over all elements is at its worst in the largest.
+            largest_tried, largest = True, int(np.abs(claim.gradient * direction).argmax())
+            share = abs(claim.gradient[largest] * direction[largest]) / (gap.size or np.inf)
+            if (
+                abs(claim.residual(only(direction, [largest]), gap.step))
+                > share * gap.error / 8
+                > 0
+            ):
+                return largest, False
         first, second = np.array_split(suspects, 2)
         part = claim.residual(only(direction, first), gap.step)
         suspects, residual = max((first, part), (second, residual - part), key=lambda p: abs(p[1]))

@@ -14,7 +14,7 @@ from gradharness.oracle.surface import norm, shortened
 from gradharness.oracle.verify import Verdict
 from gradharness.oracle.wording import window
 
-_MANY, _FEW = 144, 9  # elements of a leaf to measure, at four evaluations each
+_MANY, _SOME, _FEW = 144, 9, 4  # elements of a leaf to measure, at four evaluations each
 _CHEAP = 2000  # coordinates, up to which an evaluation is taken to be
 _LEAVES = 3
 
@@ -26,8 +26,8 @@ def faults(
     if verdict.coordinate is None:
         return
     claim, gap = verdict.claim, verdict.gap
-    cheap = scale.size <= _CHEAP and claim.surface.is_wide and not brief
-    count = _MANY if cheap else _FEW
+    count = _SOME if brief or not claim.surface.is_wide else _MANY
+    count = count if scale.size <= _CHEAP else _FEW
     blamed, _ = space.element(verdict.coordinate)
     if first := _survey(verdict, space, scale, count):
         yield first

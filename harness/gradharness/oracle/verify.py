@@ -21,6 +21,7 @@ COARSEST = 1e-3  # With a wider error bar than this, agreement is not a pass.
 _NEGLIGIBLE = 1e-11  # Beside the largest entry, an error this small is float64's own rounding.
 _SMALLEST_FAULT = 1e-3  # The rounds go on until an entry that is off by this much would show.
 _SHORTEST_GLANCE, _LONGEST_GLANCE = 2.0**-22, 2.0**-14
+_PLAIN = 100  # An error of this many error bars needs no better measurement.
 _ROUNDS = 4
 _LEAVES_TRIED_ALONE = 8
 
@@ -154,14 +155,18 @@ class _Round:
         return Verdict("kink" if gap.kinked else "unsure", self.claim, direction, gap)
 
     def _gaps(self, direction: Vector) -> Iterator[Gap]:
-        """Measurements that may settle it, cheapest first: two evaluations, eight, the ladder."""
+        """Measurements that may settle it, cheapest first: from two evaluations to the ladder."""
         claim = self.claim
         if claim.surface.is_wide:
             glance = self._glance(direction)
             if self._is_sharp(glance):
                 yield glance
+            elif glance.error > _PLAIN * glance.bar:
+                change = abs(claim.measured(direction, 8 * glance.step) - glance.right)
+                if glance.error > _PLAIN * change:
+                    yield glance._replace(bar=2 * (glance.bar + change))
             gap = claim.gap(direction, claim.surface.slope(direction, around(glance.step)))
-            if self._is_sharp(gap) or gap.error > 100 * gap.bar:
+            if self._is_sharp(gap) or gap.error > _PLAIN * gap.bar:
                 yield gap
         yield claim.gap(direction, claim.surface.slope(direction))
 

@@ -1,11 +1,13 @@
 """Derivatives of the subject as functions in their own right, to be checked like any other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from gradharness.backends.protocol import Arrays, Cotangents
+from gradharness.guards.recorder import quiet
 from gradharness.leaves import Leaf
-from gradharness.observe import with_fixed_leaves
+from gradharness.observe import RunFailed, blaming, evaluating, with_fixed_leaves
 from gradharness.problem import Function
 
 
@@ -24,6 +26,17 @@ def tangents_of(f: Function, leaves: Sequence[Leaf], arrays: Arrays) -> tuple[Ar
     partial, primals = with_fixed_leaves(f, leaves, arrays[: len(leaves)])
     outputs, pushed = f.backend.jvp(partial, primals, arrays[len(leaves) :])
     return outputs, _or_zeros(f, pushed, outputs)
+
+
+@contextmanager
+def unless_unsupported(function: Function, leaves: Sequence[Leaf], seed: int) -> Iterator[None]:
+    """A staged program fails on a missing rule only as it is compiled; an eager run says why."""
+    try:
+        yield
+    except RunFailed:
+        with quiet(), evaluating(function.backend, leaves, seed) as arrays, blaming("forward"):
+            function(arrays)
+        raise
 
 
 def renamed(leaves: Sequence[Leaf], role: str, *, grad: bool) -> list[Leaf]:
