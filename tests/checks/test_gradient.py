@@ -277,13 +277,14 @@ def test_a_right_draw_takes_few_evaluations(host):
     assert len(calls) <= 7
 
 
-@pytest.mark.parametrize("name", ["flat", "jump", "saturated", "real jumps"])
+@pytest.mark.parametrize("name", ["flat", "residue", "jump", "saturated", "real jumps"])
 def test_what_only_looks_like_a_fault(name):
     import torch
 
     nn = torch.nn.functional
     f, values = {
         "flat": (lambda x: nn.layer_norm(x, (1,)) * 1.7, normal(3, 1)),
+        "residue": (lambda x: nn.layer_norm(x, [1], x.new_full([1], -2.4045222)), [[-1]]),
         "jump": (nn.normalize, np.zeros((2, 3))),
         "saturated": (lambda x: (torch.tanh(-12.856 * x) ** 2).sum(), [1.87, -0.71, -0.9, 1.68]),
         "real jumps": (lambda x: torch.linalg.qr(x)[1], 1e-3 * normal(4, 4)),

@@ -26,7 +26,7 @@ from gradharness.checks.shared.runs import (
     values,
 )
 from gradharness.cotangents import ONES, Kind
-from gradharness.observe import Observation, RunFailed
+from gradharness.observe import Observation, RunFailed, observe
 from gradharness.oracle.comparison import Comparison
 from gradharness.oracle.rounding import Arrays
 from gradharness.results import Finding, Remark
@@ -76,7 +76,10 @@ def _of_nothing(trial: Trial) -> list[Finding | Remark]:
 
 
 def _against_expectation(trial: Trial) -> Iterator[Finding | Remark]:
-    run, problem = pulled(trial, ONES), trial.problem
+    problem = trial.problem
+    # Not staged: a compiler may happen to mend what the user would get.
+    subject, seed = problem.subject, problem.policy.seed
+    run = observe(subject, problem.leaves, ONES.make, seed, run_as=subject, writes=False)
     found, expected = values(run.gradients), dict(problem.policy.expect.grad)
     if "finite" not in problem.policy.skip and any(isinstance(r, Finding) for r in finite(trial)):
         for path in [p for p in expected if p in found and not np.isfinite(found[p]).all()]:
@@ -84,7 +87,7 @@ def _against_expectation(trial: Trial) -> Iterator[Finding | Remark]:
             del expected[path]
 
     def compare(found: Arrays, right: Arrays) -> Comparison:
-        return compare_gradients(trial, found, right, run.cotangents, problem.subject, literal=True)
+        return compare_gradients(trial, found, right, run.cotangents, subject, literal=True)
 
     what = "the gradient of"
     yield from against_expectation(trial, "gradient", "backward", what, found, expected, compare)

@@ -101,6 +101,7 @@ def _allowances(
 
     if standard.precision > FLOAT64 and standard.right_in_float64():
         yield {path: (found[path] == 0) * _SATURATED for path in right}, precision
+        yield {path: _residue(found[path], right[path], precision) for path in right}, precision
         # Constants that f works out, such as the angles of a rotation, are rounded alike at every
         # point. That blurs all elements a little, where a fault in one stands out.
         drift = {p: 64 * _drift(found[p], right[p]) for p in right}
@@ -116,6 +117,13 @@ def dtype_class(precision: float) -> float:
 
 def _mismatches(found: Arrays, right: Arrays, allowed: Arrays) -> list[Mismatch]:
     return [m for path in right if (m := mismatch(path, found[path], right[path], allowed[path]))]
+
+
+def _residue(found: HostArray, right: HostArray, precision: float) -> HostArray:
+    """Large terms that cancel exactly in float64 may leave their last bit in a narrower dtype."""
+    left = magnitude(found).max(initial=0)
+    cancelled = magnitude(right).max(initial=0) <= 1e-6 * left <= 3e-5 * precision**0.5
+    return np.asarray(2 * left * cancelled)
 
 
 def _drift(found: HostArray, right: HostArray) -> float:
