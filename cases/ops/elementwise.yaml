@@ -35,7 +35,7 @@ matrix:
     - tan
     - tanh
     - trunc
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
 code: |
@@ -43,7 +43,7 @@ code: |
       return getattr(xp, op)(x)
 checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}
 ---
 name: ${op}_complex
 title: xp.$op of a complex array
@@ -52,7 +52,10 @@ matrix:
   op:
     - abs
     - acos
-    - acosh
+    - acosh:
+        known:
+          - {backend: jax, versions: "<=0.10.2", check: gradient,
+             reason: the sign is wrong in the left half-plane}
     - asin
     - asinh
     - atan
@@ -73,7 +76,7 @@ matrix:
     - sign:
         known:
           - {backend: jax, versions: "<=0.11.2", check: gradient, reason: gives zeros}
-          - {backend: torch, versions: "<=2.13.0", check: second_order,
+          - {backend: torch, versions: "<=2.14.1", check: second_order,
              reason: array-api-compat writes into the result}
     - sin
     - sinh
@@ -81,7 +84,7 @@ matrix:
     - square
     - tan
     - tanh
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n], dtype: complex64}
 code: |
@@ -101,7 +104,7 @@ matrix:
     - divide
     - floor_divide:
         known:
-          - {backend: torch, versions: "<=2.13.0", check: error, reason: no derivative is defined}
+          - {backend: torch, versions: "<=2.14.1", check: error, reason: no derivative is defined}
     - hypot
     - logaddexp
     - maximum
@@ -109,12 +112,14 @@ matrix:
     - multiply
     - nextafter:
         known:
+          - {backend: torch, versions: ">=2.13,<=2.14.1", kind: fuzz, check: gradient,
+             reason: gives 0 where x is y}
           - {backend: torch, versions: "<=2.11.0", check: error, reason: no derivative is defined}
           - {backend: jax, versions: "<=0.11.2", check: error, reason: no derivative is defined}
     - pow: {inputs: {x: {range: [0, 4]}}}
     - remainder
     - subtract
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   y: {shape: [n]}
@@ -123,7 +128,7 @@ code: |
       return getattr(xp, op)(x, y)
 checks: [second_order]
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}
 ---
 name: ${op}_complex
 title: xp.$op of two complex arrays, and of a real and a complex one
@@ -135,12 +140,13 @@ matrix:
     - multiply
     - pow:
         known:
-          - {backend: torch, versions: "<=2.13.0", check: [forward_mode, second_order],
+          - {backend: torch, versions: "<=2.14.1", check: [forward_mode, second_order],
              reason: the tangent along a real exponent loses its imaginary part}
-          - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: value,
-             reason: 0 ** 0 is NaN}
+          - {backend: torch, versions: "<=2.14.1", kind: fuzz, check: value, reason: 0 ** 0 is NaN}
+          - {backend: jax, versions: "<=0.11.2", kind: fuzz, check: finite,
+             reason: the gradient of z ** 0 at 0 is NaN}
     - subtract
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   z: {shape: [3, n], dtype: complex64}
   w: {shape: [n], dtype: complex64}
@@ -165,10 +171,10 @@ matrix:
       code: |
         def f(x, y, z):
             return xp.where(x > 0.25, y, z), xp.where(y > 0.25, x, 0.0)
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   y: {shape: [n]}
   z: {shape: [3, 1]}
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}

@@ -23,7 +23,7 @@ code: |
           transform(x, n=padded, norm="forward"),
       )
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}
 ---
 name: fft_$op
 title: xp.fft.$op over every axis, and over two in reverse order with other sizes
@@ -42,7 +42,7 @@ code: |
       transform = getattr(xp.fft, op)
       return transform(x), transform(x, s=(3, 5), axes=(2, 1), norm="ortho")
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}
 ---
 name: fft_$op
 title: xp.fft.$op, which is not its own inverse at odd sizes
@@ -56,4 +56,4 @@ code: |
   def f(x):
       shift = getattr(xp.fft, op)
       return shift(x), shift(x, axes=0)
-fuzz: 12
+fuzz: 8

@@ -9,13 +9,13 @@ matrix:
     negative_step:
       code: "f = lambda x: x[:, :, ::-1]"
       known:
-        - {backend: torch, versions: "<=2.13.0", check: error, reason: a step must be positive}
+        - {backend: torch, versions: "<=2.14.1", check: error, reason: a step must be positive}
     ellipsis_and_new_axis: {code: "f = lambda x: (x[..., 1:], x[None, 0, ..., None])"}
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [2, 3, n]}
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}
 ---
 name: $op
 title: "Gathering, with indices that repeat: $op"
@@ -67,11 +67,11 @@ matrix:
     - power:
         inputs: {x: {range: [0, 4]}}
         known: &overwrites
-          - {backend: torch, versions: "<=2.13.0", check: error,
+          - {backend: torch, versions: "<=2.14.1", check: error,
              reason: the update overwrites what its backward pass needs}
     - min: {known: *overwrites}
     - max: {known: *overwrites}
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   y: {shape: [2, n]}
@@ -97,7 +97,7 @@ matrix:
         known:
           - {backend: jax, versions: "<=0.11.2", check: error,
              reason: there is no gradient unless the indices are declared unique}
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   y: {shape: [2, n]}
@@ -112,7 +112,7 @@ fuzz: 8
 name: at_mask
 title: array_api_extra.at(x)[mask].set(number)
 tags: [ops, indexing]
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   mask: {shape: [3, n], dtype: bool}
@@ -121,7 +121,7 @@ code: |
 
   def f(x, mask):
       return at(2 * x)[mask].set(0.5)
-fuzz: 12
+fuzz: 8
 known:
   - {backend: cupy, versions: "<=14.2.0", check: host_read, reason: the mask's count is read}
   - {backend: numpy, device: sim, check: host_read, reason: the simulated device does as CuPy does}

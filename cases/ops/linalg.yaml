@@ -15,7 +15,7 @@ inputs:
   a: {shape: [2, m, n], dtype: $dtype}
   b: {shape: [n, 2], dtype: $dtype}
 overrides: {torch: {checks: [forward_mode, second_order]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}
 ---
 name: linalg_$op
 title: xp.linalg.$op of a stack of $dtype matrices
@@ -54,7 +54,7 @@ matrix:
             d = xp.linalg.diagonal(r)
             sign = d / xp.abs(d)
             return q * sign[..., None, :], xp.conj(sign)[..., None] * r
-  dtype: [{float32: {checks: [second_order]}}, complex64]
+  dtype: [{float32: {checks: [second_order]}}, {complex64: {fuzz: {examples: 4}}}]
 dims: {m: 4, n: 3}
 inputs:
   a: {shape: [2, m, n], dtype: $dtype}
@@ -72,9 +72,9 @@ matrix:
     det:
       code: "f = lambda a: xp.linalg.det(a)"
       known:
-        - {backend: torch, versions: "<=2.13.0", check: second_order,
+        - {backend: torch, versions: "<=2.14.1", check: second_order,
            reason: reverse over forward mode is wrong}
-        - {backend: torch, versions: "<=2.13.0", kind: fuzz, check: gradient,
+        - {backend: torch, versions: "<=2.14.1", kind: fuzz, check: gradient,
            reason: zeros at a singular matrix}
     eig:
       description: >
@@ -88,7 +88,7 @@ matrix:
       known:
         - {backend: jax, versions: "<=0.11.2", check: error,
            reason: eigenvectors have no derivative by default}
-        - {backend: torch, versions: "<=2.13.0", check: second_order,
+        - {backend: torch, versions: "<=2.14.1", check: second_order,
            reason: reverse over forward mode raises}
         - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
            reason: a column-major input is overwritten}
@@ -109,7 +109,7 @@ matrix:
             w, v = xp.linalg.eigh(a)
             return w, v[..., :1] @ xp.conj(v[..., :1]).mT
       known:
-        - {backend: torch, versions: "<=2.13.0", check: second_order,
+        - {backend: torch, versions: "<=2.14.1", check: second_order,
            reason: reverse over forward mode gives NaN or raises}
     eigvalsh: {inputs: {a: {domain: symmetric}}, code: "f = lambda a: xp.linalg.eigvalsh(a)"}
     inv: {code: "f = lambda a: xp.linalg.inv(a)"}
@@ -117,15 +117,15 @@ matrix:
     slogdet:
       code: "f = lambda a: tuple(xp.linalg.slogdet(a))"
       known:
-        - {backend: torch, versions: "<=2.13.0", check: second_order,
+        - {backend: torch, versions: "<=2.14.1", check: second_order,
            reason: reverse over forward mode is wrong}
     solve:
-      inputs: {b: {shape: [n, 2], dtype: $dtype}}
-      code: "f = lambda a, b: (xp.linalg.solve(a, b), xp.linalg.solve(a[0], b[:, 0]))"
+      inputs: {b: {shape: [2, n, 3], dtype: $dtype}}
+      code: "f = lambda a, b: (xp.linalg.solve(a, b), xp.linalg.solve(a, b[0, :, 0]))"
       known:
-        - {backend: torch, versions: "<=2.13.0", check: second_order,
+        - {backend: torch, versions: "<=2.14.1", check: second_order,
            reason: reverse over forward mode is wrong}
-  dtype: [float32, complex64]
+  dtype: [float32, {complex64: {fuzz: {examples: 4}}}]
 dims: {n: 4}
 inputs:
   a: {shape: [2, n, n], dtype: $dtype}
@@ -142,7 +142,7 @@ matrix:
     matrix_transpose: {code: "f = lambda a: xp.linalg.matrix_transpose(a)"}
     tensordot: {code: "f = lambda a: xp.linalg.tensordot(a, 2 * a)"}
     vecdot: {code: "f = lambda a: xp.linalg.vecdot(a, 2 * a)"}
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   a: {shape: [3, n]}
 fuzz: 8

@@ -9,11 +9,11 @@ matrix:
     - truediv
     - floordiv:
         known: &undefined
-          - {backend: torch, versions: "<=2.13.0", check: error, reason: no derivative is defined}
+          - {backend: torch, versions: "<=2.14.1", check: error, reason: no derivative is defined}
     - mod: {code: "f = lambda x, y: (x % y, x % 2)"}
     - rmod: {code: "f = lambda x, y: 1.5 % x", known: *undefined}
     - pow: {inputs: {x: {range: [0, 4]}}}
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   y: {shape: [n]}
@@ -37,11 +37,11 @@ matrix:
     - itruediv
     - ifloordiv:
         known:
-          - {backend: torch, versions: "<=2.13.0", check: error, reason: no derivative is defined}
+          - {backend: torch, versions: "<=2.14.1", check: error, reason: no derivative is defined}
     - imod
     - ipow: {inputs: {x: {range: [0, 4]}}}
     - imatmul: {inputs: {y: {shape: [n, n]}}}
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   y: {shape: [n]}
@@ -57,7 +57,7 @@ title: The operator `$op`, on a real and on a complex array
 tags: [ops, operators, complex]
 matrix:
   op: [abs, neg, pos]
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
   z: {shape: [3, n], dtype: complex64}
@@ -113,7 +113,7 @@ matrix:
     complex_parts:
       inputs: {x: {dtype: complex64}}
       code: "f = lambda x: (x.real, x.imag, x.conj())"
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
 fuzz: 8

@@ -9,7 +9,7 @@ matrix:
     - prod:
         dims: {m: {min: 0}, n: {min: 0}}
         known:
-          - {backend: torch, device: [sim, cuda], versions: "<=2.13.0", check: host_read,
+          - {backend: torch, device: [sim, cuda], versions: "<=2.14.1", check: host_read,
              reason: the backward pass looks for zeros}
     - std:
         known:
@@ -35,7 +35,7 @@ matrix:
   op:
     - cumulative_prod:
         known: &reads
-          - {backend: torch, device: [sim, cuda], versions: "<=2.13.0", check: host_read,
+          - {backend: torch, device: [sim, cuda], versions: "<=2.14.1", check: host_read,
              reason: the backward pass looks for zeros}
     - cumulative_sum
     - diff
@@ -70,7 +70,7 @@ matrix:
   op:
     cumulative_prod:
       known:
-        - {backend: torch, device: [sim, cuda], versions: "<=2.13.0", check: host_read,
+        - {backend: torch, device: [sim, cuda], versions: "<=2.14.1", check: host_read,
            reason: the backward pass looks for zeros}
       code: &running |
         def f(x):

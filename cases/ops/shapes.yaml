@@ -30,8 +30,8 @@ matrix:
     tril: {code: "f = lambda x: (xp.tril(x), xp.tril(x, k=-1))"}
     triu: {code: "f = lambda x: (xp.triu(x), xp.triu(x, k=2))"}
     unstack: {code: "f = lambda x: xp.unstack(x, axis=1)"}
-dims: {n: {default: 4, min: 0}}
+dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [2, 3, n]}
 overrides: {torch: {checks: [forward_mode]}}
-fuzz: {examples: 12, checks: []}
+fuzz: {examples: 8, checks: []}

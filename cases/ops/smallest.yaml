@@ -4,14 +4,26 @@ title: The sign of a complex number turns with it, so its gradient is not zero
 description: sign(z) is z / abs(z). At i, a step along the real axis moves it by that step.
 tags: [ops, smallest, complex]
 inputs:
-  z: {value: "1j"}
+  z: {value: ["1j"]}
 code: |
   def f(z):
       return xp.sign(z)
 expect:
-  grad: {z: 1}
+  grad: {z: [1]}
 known:
   - {backend: jax, versions: "<=0.11.2", check: gradient, reason: gives 0 for 1}
+---
+name: acosh_left_half_plane
+title: The derivative of acosh is 1 / (sqrt(z - 1) * sqrt(z + 1)), left of the imaginary axis too
+description: There 1 / sqrt(z * z - 1) has the opposite sign.
+tags: [ops, smallest, complex]
+inputs:
+  z: {value: "-1+1j"}
+code: |
+  def f(z):
+      return xp.acosh(z)
+known:
+  - {backend: jax, versions: "<=0.10.2", check: gradient, reason: the sign is flipped}
 ---
 name: power_of_i
 title: The tangent of i ** x along a real x is complex
@@ -25,22 +37,37 @@ code: |
       return z**x
 checks: [forward_mode]
 known:
-  - {backend: torch, versions: "<=2.13.0", check: forward_mode, reason: gives 0 for -1.5708j}
+  - {backend: torch, versions: "<=2.14.1", check: forward_mode, reason: gives 0 for -1.5708j}
 ---
 name: complex_zero_to_the_zero
-title: A complex zero to the power of zero is 1
+title: A complex z ** 0 is the constant 1, at zero too
 tags: [ops, smallest, complex]
 inputs:
-  x: {value: [1]}
-  z: {value: ["0j"], grad: false}
-  power: {value: [0], grad: false}
+  z: {value: ["0j"]}
+  power: {value: ["0j"], grad: false}
 code: |
-  def f(x, z, power):
-      return x + z**power
+  def f(z, power):
+      return z**power
 expect:
-  value: [2]
+  value: [1]
 known:
-  - {backend: torch, device: cuda, versions: "<=2.11.0", check: value, reason: gives NaN for 1}
+  - {backend: torch, versions: "<=2.14.1", check: value, reason: gives NaN for 1}
+  - {backend: jax, versions: "<=0.11.2", check: finite, reason: gives NaN for 0}
+---
+name: nextafter_of_equals
+title: nextafter(x, y) moves with x, also where the two are equal
+tags: [ops, smallest]
+inputs:
+  x: {value: [1], dtype: float64}
+  y: {value: [1], dtype: float64, grad: false}
+code:
+  torch: |
+    from torch import nextafter as f
+expect:
+  grad: {x: [1]}
+known:
+  - {backend: torch, versions: "<=2.11.0", check: error, reason: no derivative is defined}
+  - {backend: torch, versions: ">=2.13,<=2.14.1", check: gradient, reason: gives 0 where x is y}
 ---
 name: std_of_one_element
 title: The standard deviation of one element is always 0, and so is its gradient
@@ -63,13 +90,13 @@ matrix:
   op:
     det:
       code: "f = lambda a: xp.linalg.det(a)"
-      known: [{backend: torch, versions: "<=2.13.0", check: second_order, reason: gives 0.5 for 0}]
+      known: [{backend: torch, versions: "<=2.14.1", check: second_order, reason: gives 0.5 for 0}]
     slogdet:
       code: "f = lambda a: xp.linalg.slogdet(a)[1]"
-      known: [{backend: torch, versions: "<=2.13.0", check: second_order, reason: gives 0 for -0.25}]
+      known: [{backend: torch, versions: "<=2.14.1", check: second_order, reason: gives 0 for -0.25}]
     solve:
       code: "f = lambda a: xp.linalg.solve(a, xp.ones_like(a))"
-      known: [{backend: torch, versions: "<=2.13.0", check: second_order, reason: gives 0.125 for 0.25}]
+      known: [{backend: torch, versions: "<=2.14.1", check: second_order, reason: gives 0.125 for 0.25}]
 backends: [torch]
 inputs:
   a: {value: [[2]], dtype: float64}
@@ -90,18 +117,18 @@ known:
   - {backend: torch, device: cuda, versions: "<=2.11.0", check: mutation,
      reason: the input is overwritten}
 ---
-name: solve_stack_and_vector
-title: solve takes one vector for a whole stack of matrices
+name: solve_broadcast
+title: solve broadcasts one matrix of right-hand sides over a stack of matrices
 tags: [ops, smallest, linalg]
 inputs:
   a: {value: [[[2]], [[4]]]}
-  b: {value: [1]}
+  b: {value: [[1]]}
 code: |
   def f(a, b):
       return xp.linalg.solve(a, b)
 expect:
-  value: [[0.5], [0.25]]
-  grad: {a: [[[-0.25]], [[-0.0625]]], b: [0.75]}
+  value: [[[0.5]], [[0.25]]]
+  grad: {a: [[[-0.25]], [[-0.0625]]], b: [[0.75]]}
 known:
   - {backend: cupy, versions: "<=14.2.0", check: error, reason: raises ValueError}
 ---
@@ -133,5 +160,5 @@ code:
     def f(x, weight):
         return batch_norm(x, None, None, weight, training=True)
 known:
-  - {backend: torch, device: [sim, cpu], versions: "<=2.13.0", check: [gradient, layout],
+  - {backend: torch, device: [sim, cpu], versions: "<=2.14.1", check: [gradient, layout],
      reason: the backward pass ignores the weight's stride}

@@ -34,7 +34,7 @@ expect:
 tolerance: {atol: 0}
 known:
   - {backend: jax, versions: "<=0.11.2", check: gradient, reason: gives 0 for 2.86e-20}
-  - {backend: torch, versions: "<=2.13.0", check: gradient, reason: gives 0 for 2.86e-20}
+  - {backend: torch, versions: "<=2.14.1", check: gradient, reason: gives 0 for 2.86e-20}
 ---
 name: logsumexp_masked_overflow
 title: A large entry that `where` leaves out of logsumexp does not spoil the gradient
