@@ -29,8 +29,8 @@ from gradharness.observe import Fetched, RunFailed, evaluate
 from gradharness.oracle.comparison import compare
 from gradharness.oracle.coordinates import Vector, mirrored
 from gradharness.oracle.rounding import Arrays, Mismatch, magnitude, mismatch, ulps
+from gradharness.oracle.rounds import COARSEST
 from gradharness.oracle.surface import Slope, dot, norm, random_direction
-from gradharness.oracle.verify import COARSEST
 from gradharness.problem import Function
 from gradharness.results import Finding, Remark, Status
 from gradharness.spaces import mismatches

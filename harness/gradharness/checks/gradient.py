@@ -10,7 +10,7 @@ from gradharness.checks.finite import finite
 from gradharness.checks.shared.agreement import compare_gradients
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.diagnosis import diagnosed
-from gradharness.checks.shared.examination import KINK, Examination, examine
+from gradharness.checks.shared.examination import examine
 from gradharness.checks.shared.expectation import against_expectation
 from gradharness.checks.shared.nearby import nearby, steeper_than_its_sides
 from gradharness.checks.shared.reference import differences, reference, taken_as_symmetric
@@ -25,6 +25,7 @@ from gradharness.checks.shared.runs import (
     shared,
     values,
 )
+from gradharness.checks.shared.verdicts import KINK, Examination
 from gradharness.cotangents import ONES, Kind
 from gradharness.observe import Observation, RunFailed, observe
 from gradharness.oracle.comparison import Comparison

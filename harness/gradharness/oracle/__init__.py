@@ -1,6 +1,7 @@
 """Deciding what is right from values alone. It needs NumPy only, and knows no autodiff.
 
 `coordinates` turns leaves into one real vector, and `surface` takes slopes with error bars along
-directions in it. `verify` holds a gradient to those slopes, and `locate` finds where it is wrong.
-`rounding` compares two whole arrays, and `wording` says how they differ.
+directions in it. `verify` holds a `claim` to those slopes, in `rounds`; `locate` and `survey` find
+where it is wrong. `comparison` holds one array to another, allowing for what `rounding` measures,
+and `wording` says how they differ.
 """

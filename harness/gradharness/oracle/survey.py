@@ -10,8 +10,8 @@ from gradharness.leaves import Leaf
 from gradharness.oracle.coordinates import Coordinates, Index, Vector
 from gradharness.oracle.locate import only, worst_coordinate
 from gradharness.oracle.rounding import Mismatch
+from gradharness.oracle.rounds import Verdict
 from gradharness.oracle.surface import norm, shortened
-from gradharness.oracle.verify import Verdict
 from gradharness.oracle.wording import window
 
 _MANY, _SOME, _FEW = 144, 9, 4  # elements of a leaf to measure, at four evaluations each

@@ -22,8 +22,9 @@ from gradharness.oracle.claim import Claim
 from gradharness.oracle.comparison import dtype_class
 from gradharness.oracle.coordinates import Coordinates, Vector, as_vector
 from gradharness.oracle.rounding import Arrays, precision_of
+from gradharness.oracle.rounds import COARSEST, SHARP, Verdict
 from gradharness.oracle.surface import FLOAT64, Slope, Surface, norm, random_direction
-from gradharness.oracle.verify import COARSEST, SHARP, Verdict, verify
+from gradharness.oracle.verify import verify
 from gradharness.problem import Function
 from gradharness.trial import Trial
 

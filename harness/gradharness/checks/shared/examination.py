@@ -6,13 +6,12 @@ it is put to the finite differences itself.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import compare_gradients, findings, hides_masks, is_random
+from gradharness.checks.shared.agreement import compare_gradients, hides_masks, is_random
 from gradharness.checks.shared.differences import Differences
-from gradharness.checks.shared.reference import WAY_OUT, differences, reference
+from gradharness.checks.shared.reference import differences, reference
 from gradharness.checks.shared.runs import (
     gradients_fit,
     is_wide,
@@ -20,35 +19,18 @@ from gradharness.checks.shared.runs import (
     own_outputs,
     precision,
     pull_back,
-    pulled,
-    same_shapes,
     values,
 )
+from gradharness.checks.shared.verdicts import Examination, findings_of, in_words, notes_on
 from gradharness.checks.shared.wide import is_exact_in_float64, wide_pull_back
-from gradharness.cotangents import ONES
 from gradharness.errors import Unsupported
 from gradharness.observe import Observation, RunFailed
-from gradharness.oracle.comparison import within
 from gradharness.oracle.coordinates import within_domain
-from gradharness.oracle.rounding import Arrays, Mismatch, ulps
+from gradharness.oracle.rounding import Arrays, ulps
+from gradharness.oracle.rounds import SHARP, Verdict
 from gradharness.oracle.surface import FLOAT64, norm
-from gradharness.oracle.survey import faults
-from gradharness.oracle.verify import SHARP, Verdict
 from gradharness.problem import Function
-from gradharness.results import Finding
 from gradharness.trial import Trial
-
-KINK = "f has a kink at the input"
-_WORTH_A_NOTE = 1e-5
-
-
-@dataclass(frozen=True)
-class Examination:
-    findings: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    doubt: str | None = None  # why there is no answer
-    kink: bool = False
-    final: bool = False  # whether looking beside the point would not help
 
 
 def examine(trial: Trial, run: Observation, moving: frozenset[str]) -> Examination:
@@ -63,7 +45,7 @@ def examine(trial: Trial, run: Observation, moving: frozenset[str]) -> Examinati
             if held := _hold_to(trial, run, probe, function, gradients, verdict):
                 return held
         elif function is subject and not _is_narrow_rule(trial, run, probe, gradients, verdict):
-            return _told(trial, run, probe, verdict)
+            return in_words(trial, run, probe, verdict)
     return _on_its_own(trial, run, probe)
 
 
@@ -126,7 +108,7 @@ def _hold_to(
 ) -> Examination | None:
     """None if the subject's own float64 gradient is still to come, and is the fairer measure."""
     basis, subject, own = reference(trial), trial.problem.subject, values(run.gradients)
-    notes = _notes(trial, run, verdict)
+    notes = notes_on(trial, run, verdict)
     if function is subject and is_wide(trial.problem.leaves):
         return Examination(notes=notes)
     if basis.comparison is None:
@@ -144,18 +126,13 @@ def _hold_to(
     comparison = compare_gradients(
         trial, found, right, run.cotangents, function, basis.comparison, verified=True
     )
-    if (
-        comparison.mismatches
-        and function is not subject
-        and _reference_goes_first(trial)
-        and is_exact_in_float64(trial)
-    ):
-        return None
-    if comparison.mismatches and function is subject and hides_masks(trial) and is_random(trial):
-        return _with_other_random_numbers(trial, run, probe, notes)
     if comparison.mismatches:
+        if function is not subject and _reference_goes_first(trial) and is_exact_in_float64(trial):
+            return None
+        if function is subject and hides_masks(trial) and is_random(trial):
+            return _with_other_random_numbers(trial, run, probe, notes)
         source = "the verified float64 gradient is"
-        return Examination(_findings(trial, run, comparison.mismatches, source))
+        return Examination(findings_of(trial, run, comparison.mismatches, source))
     learnt_precisions(trial).append(comparison.precision)
     if comparison.looseness > 0.25 and verdict.gap.size > 1e3 * verdict.gap.bar:
         doubt = f"rounding alone moves the gradient by {comparison.looseness:.0%} in this dtype"
@@ -187,82 +164,5 @@ def _on_its_own(trial: Trial, run: Observation, probe: Differences) -> Examinati
     rtol = SHARP if worked_in == FLOAT64 else max(ulps(worked_in), 5e-5)
     verdict = probe.verify(run.cotangents, values(run.gradients), rtol, rounded=worked_in > FLOAT64)
     if verdict and verdict.answer == "right":
-        return Examination(notes=_notes(trial, run, verdict))
-    return _told(trial, run, probe, verdict)
-
-
-def _notes(trial: Trial, run: Observation, verdict: Verdict) -> list[str]:
-    notes = []
-    arrays = [*values(run.outputs).values(), *values(run.gradients).values()]
-    if not all(np.isfinite(array).all() for array in arrays):
-        notes.append("only the finite elements were checked")
-    if not verdict.claim.surface.is_wide or _WORTH_A_NOTE < verdict.resolution < 1:
-        resolved = f"finite differences resolve {verdict.resolution:.0e} of the gradient"
-        cause = _cause(trial, verdict)
-        notes.append(f"{cause}, so {resolved}" if cause else resolved)
-    return notes
-
-
-def _cause(trial: Trial, verdict: Verdict) -> str | None:
-    if verdict.claim.surface.is_wide:
-        return None
-    return reference(trial).caveat or "f rounds to a narrower dtype inside"
-
-
-def _told(
-    trial: Trial, run: Observation, probe: Differences, verdict: Verdict | None
-) -> Examination:
-    """Any verdict but "right", in words."""
-    if verdict is None:
-        return Examination(doubt="no element of the gradient is finite", final=True)
-    gap = verdict.gap
-    if verdict.answer == "kink":
-        return Examination(doubt=KINK, kink=True)
-    if verdict.answer == "unsure":
-        if cause := _cause(trial, verdict):
-            resolved = f"finite differences resolve only {verdict.resolution:.0e} of the gradient"
-            return Examination(doubt=f"{cause}, so {resolved}; {WAY_OUT}")
-        doubt = "finite differences do not settle: f jumps, ends or is too noisy at the input"
-        return Examination(doubt=doubt, kink=True)
-    if wrong := list(faults(verdict, probe.space, probe.scale, brief=trial.problem.policy.drawn)):
-        return Examination(_findings(trial, run, wrong, "finite differences give"))
-    tied = verdict.coordinate is None
-    first = int(np.flatnonzero(verdict.direction)[0]) if tied else verdict.coordinate
-    leaf, _ = probe.space.element(first or 0)
-    along = "as tied values move together" if tied else "along one direction"
-    message = (
-        f"{along}, the gradient gives a slope of {gap.found:.6g}, "
-        f"but finite differences give {gap.right:.6g} +- {gap.bar:.1g}"
-    )
-    if tied:
-        message += "\npattern: the shares of tied elements do not add up to the whole"
-    return Examination([replace(trial.finding("gradient", "backward", message), leaf=leaf.path)])
-
-
-def _findings(trial: Trial, run: Observation, wrong: list[Mismatch], source: str) -> list[Finding]:
-    """The gradient of a scalar is quoted as the user knows it, for a cotangent of 1."""
-    seeds = [seed.value for seed in run.cotangents.values()]
-    what = "the gradient of"
-    if run is trial.observation and sum(seed.size for seed in seeds) != 1:
-        what = f"for a random cotangent, {what}"
-    elif run is trial.observation:
-        seed = np.concatenate([seed.ravel() for seed in seeds]).item()
-        if _is_proportional(trial, seed):
-            wrong = [
-                replace(
-                    m, found=m.found / seed, right=m.right / seed, allowed=m.allowed / abs(seed)
-                )
-                for m in wrong
-            ]
-        else:
-            what = f"for a cotangent of {seed:g}, {what}"
-    return list(findings(trial, "gradient", "backward", wrong, what, source))
-
-
-def _is_proportional(trial: Trial, seed: complex) -> bool:
-    try:
-        scaled = {path: g * seed for path, g in values(pulled(trial, ONES).gradients).items()}
-    except RunFailed:
-        return False
-    own = values(trial.observation.gradients)
-    return not seed.imag and same_shapes(scaled, own) and within(scaled, own, 1e-2)
+        return Examination(notes=notes_on(trial, run, verdict))
+    return in_words(trial, run, probe, verdict)
