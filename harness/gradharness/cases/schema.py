@@ -70,7 +70,7 @@ class Case(Rules):
     slow: bool = False
     seed: Annotated[int, Field(ge=0)] | None = None  # in place of the run's
 
-    origin: SkipJsonSchema[InstanceOf[Origin]] = Origin()
+    origin: SkipJsonSchema[InstanceOf[Origin]] = Field(default_factory=Origin)
     variables: SkipJsonSchema[dict[str, Any]] = Field(default_factory=dict)  # from `matrix`
 
     @property
