@@ -13,7 +13,6 @@ from gradharness import names
 from gradharness.cases.fields import (
     Amount,
     BackendName,
-    Count,
     ItemName,
     Keyed,
     Prose,
