@@ -114,14 +114,14 @@ description: The quotient rule subtracts two terms of size 1 / x, and rounding i
 tags: [upstream, wrong-gradient]
 backends: [torch, jax]
 inputs:
-  x: {value: [-1.1102230246251565e-16, 0.5], dtype: float64}
+  x: {value: [1e-16, 7e-16, 0.5], dtype: float64}
 code: |
   def f(x):
       return xp.sinc(x)
 expect:
-  grad: {x: [3.6524873500103945e-16, -1.2732395447351628]}
+  grad: {x: [-3.28987e-16, -2.30291e-15, -1.2732395447351628]}
 known:
-  - {backend: jax, versions: "<=0.10.2", check: gradient, reason: gives a slope of order 1 for 4e-16}
+  - {backend: jax, versions: "<=0.10.2", check: gradient, reason: gives 1.57 for -3e-16}
 ---
 name: polynomial_at_zero
 title: The constant term of a polynomial adds nothing to its gradient at 0
