@@ -253,6 +253,12 @@ def test_what_is_finite_is_checked_beside_what_is_not(host):
     assert failed(solve(host, f(2), [1, 2])) == {"gradient"}
 
 
+@pytest.mark.parametrize("drawn", [False, True])
+def test_a_value_that_overflows_in_its_own_dtype_is_no_pass(host, drawn):
+    f = with_rule(lambda x: x * x, lambda g, x: 3 * g * x)
+    assert solve(host, f, [1e30], drawn=drawn).outcome == "inconclusive"
+
+
 def test_integer_outputs_alone_are_no_pass(host):
     assert solve(host, host.xp.argmax, [1, 2]).outcome == "inconclusive"
 

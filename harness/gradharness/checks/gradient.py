@@ -54,6 +54,8 @@ def _gradient(trial: Trial) -> Iterator[Finding | Remark]:
         yield Remark("gradient", "inconclusive", reason)
     elif not moving or not any(output.value.size for output in inexact_outputs(trial)):
         yield from [] if expected else _of_nothing(trial)
+    elif not any(np.isfinite(output.value).any() for output in inexact_outputs(trial)):
+        yield Remark("gradient", "inconclusive", "the value of f is not finite")
     elif not same_shapes(reference(trial).outputs, own_outputs(trial)):
         yield Remark("gradient", "inconclusive", "the reference returns other shapes than f")
     else:
