@@ -54,7 +54,7 @@ matrix:
             d = xp.linalg.diagonal(r)
             sign = d / xp.abs(d)
             return q * sign[..., None, :], xp.conj(sign)[..., None] * r
-  dtype: [{float32: {checks: [second_order]}}, {complex64: {fuzz: {examples: 4}}}]
+  dtype: [{float32: {checks: [second_order]}}, {complex64: {slow: true}}]
 dims: {m: 4, n: 3}
 inputs:
   a: {shape: [2, m, n], dtype: $dtype}
@@ -125,7 +125,7 @@ matrix:
       known:
         - {backend: torch, versions: "<=2.14.1", check: second_order,
            reason: reverse over forward mode is wrong}
-  dtype: [float32, {complex64: {fuzz: {examples: 4}}}]
+  dtype: [float32, {complex64: {slow: true}}]
 dims: {n: 4}
 inputs:
   a: {shape: [2, n, n], dtype: $dtype}
