@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from gradharness.backends import get_backend
@@ -82,3 +83,46 @@ def test_skipping_a_check_cannot_excuse_a_run_that_raised(result_of):
     mixes = "import numpy; return x * numpy.ones(3)"
     assert result_of(case("c", mixes)).checks["device"] == "failed"
     assert result_of(case("c", mixes, keys="skip: {device: why}")).checks["error"] == "failed"
+
+
+LIBRARY = """
+from gradharness import custom_vjp
+
+class Base:
+    def factor(self): return 2
+
+class Scale(Base): ...
+
+def slope(x): return Scale().factor() * x
+
+square = custom_vjp(lambda x: x * x)
+square.backward(lambda g, x: g * slope(x))
+"""
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "lib.square.backward(lambda g, x: g)",
+        "lib.slope = lambda x: x",
+        "lib.Scale.factor = lambda self: 3",
+        "lib.Base.factor = lambda self: 3",
+    ],
+)
+def test_a_bug_put_into_a_library_does_not_stay_there(result_of, tmp_path, patch):
+    (tmp_path / "patched_library.py").write_text(LIBRARY)
+    bugs = f"bugs: {{b: {{caught_by: gradient, code: '{patch}'}}}}"
+    text = case("c", "return lib.square(x)", setup="import patched_library as lib\n", keys=bugs)
+    assert result_of(text, "bug").outcome == "passed"
+    assert result_of(text).outcome == "passed"
+
+
+def test_numpys_error_state_is_put_back(result_of):
+    before = np.geterr()
+    result_of(case("c", setup="import numpy; numpy.seterr(all='raise')\n"))
+    assert np.geterr() == before
+
+
+@pytest.mark.parametrize("name", ["cuda", "CUDA", "gpu"])
+def test_a_gpu_is_not_taken_for_a_package(result_of, name):
+    assert result_of(case("c", keys=f"requires: {name}")).reason == "needs a real GPU"

@@ -58,3 +58,8 @@ def test_every_container_is_opened_and_rebuilt_without_being_touched(dialect, wr
 def test_a_container_that_appears_twice_is_opened_twice(dialect):
     shared = [np.zeros(1)]
     assert flatten((shared, shared), dialect).paths == ["[0][0]", "[1][0]"]
+
+
+def test_keys_that_print_alike_stay_two_leaves(dialect):
+    flat = flatten({"a.b": np.zeros(1), "a": {"b": np.ones(2)}}, dialect)
+    assert len(set(flat.paths)) == len(flat.arrays) == 2

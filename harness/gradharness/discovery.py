@@ -11,10 +11,16 @@ def is_case_file(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
 
 
+def may_hold_cases(path: Path) -> bool:
+    installed = path.name == "node_modules" or (path / "pyvenv.cfg").exists()
+    return path.is_dir() and not (path.name.startswith(".") or installed)
+
+
 def case_files(paths: Iterable[Path]) -> Iterator[Path]:
     for path in paths:
         if path.is_dir():
-            yield from sorted(filter(is_case_file, path.rglob("*")))
+            inside = sorted(path.iterdir())
+            yield from case_files(p for p in inside if may_hold_cases(p) or is_case_file(p))
         elif path.exists():
             yield path
         else:

@@ -6,16 +6,18 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
+import numpy as np
 from packaging.specifiers import SpecifierSet
 
 from gradharness.backends.protocol import Backend
 from gradharness.cases.errors import CaseError
+from gradharness.cases.patches import patches_undone
 from gradharness.cases.posing import pose
 from gradharness.cases.schema import Case
 from gradharness.cases.sides import surroundings
 from gradharness.errors import GuardDisarmed, Unsupported
 from gradharness.findings import finding
-from gradharness.names import BackendName, CheckName
+from gradharness.names import CHECK_NAMES, BackendName, CheckName
 from gradharness.observe import RunFailed
 from gradharness.results import Finding, Kind, Result
 from gradharness.runner import run
@@ -51,7 +53,7 @@ def run_item(item: Item, backend: Backend, settings: Settings) -> Result:
         return bare_result(backend, missing)
     try:
         # A case's module may change the framework's settings as it loads.
-        with surroundings(item.case, backend, settings.seed):
+        with surroundings(item.case, backend, settings.seed), np.errstate():
             if item.bug is not None:
                 result = _run_bug(item.case, item.bug, backend, settings.seed)
             elif item.kind == "fuzz":
@@ -90,7 +92,7 @@ def _finding_for(error: RunFailed | CaseError | GuardDisarmed) -> Finding:
 
 def _missing_requirement(case: Case, backend: Backend) -> str | None:
     for requirement in case.requires:
-        if requirement == "cuda":
+        if requirement.casefold() in ("cuda", "gpu"):
             if backend.device != "cuda":
                 return "needs a real GPU"
         elif not _importable(requirement):
@@ -167,10 +169,14 @@ def _run_bug(case: Case, name: str, backend: Backend, seed: int) -> Result:
             if found.check in bug.caught_by and re.search(bug.match or "", found.message)
         }
 
+    def with_bug(checks: Collection[CheckName]) -> Result:
+        with patches_undone(lambda: pose(case, backend, seed=seed, bug=name)) as problem:
+            return run(problem, checks)
+
     clean = run(pose(case, backend, seed=seed), only=bug.caught_by)
     if clean.outcome == "skipped":
         return clean
-    bugged = run(pose(case, backend, seed=seed, bug=name), only=bug.caught_by)
+    bugged = with_bug(bug.caught_by)
     if bugged.outcome == "skipped":
         return bugged
 
@@ -186,5 +192,5 @@ def _run_bug(case: Case, name: str, backend: Backend, seed: int) -> Result:
     states = ", ".join(f"{c}: {bugged.checks.get(c, 'not switched on')}" for c in bug.caught_by)
     matching = f" with a message matching {bug.match!r}" if bug.match else ""
     reason = f"the bug {name} was not caught by {wanted}{matching} ({states})"
-    every_check = run(pose(case, backend, seed=seed, bug=name))  # another may have caught it
+    every_check = with_bug(CHECK_NAMES)  # another may have caught it
     return replace(every_check, outcome="failed", reason=reason)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import TypeAlias
@@ -55,7 +55,10 @@ class RunFailed(Exception):
     """The user's code raised `error`."""
 
     def __init__(self, phase: Phase, error: BaseException) -> None:
-        super().__init__(f"{type(error).__name__}: {error}")
+        text = "(its message cannot be printed)"
+        with suppress(Exception):
+            text = str(error)
+        super().__init__(f"{type(error).__name__}: {text}")
         self.phase: Phase = phase
         self.error = error
 

@@ -30,7 +30,7 @@ def user_site() -> Site | None:
     # A plain loop that works out one line number: this runs for every node of a guarded graph.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (module := frame.f_globals.get("__name__")) not in _BOUNDARIES:
-        if _is_users(module):
+        if is_users(module):
             return Site(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
@@ -47,7 +47,7 @@ def site_among(frames: Iterable[tuple[str, str, int]]) -> Site | None:
     for module, file, line in frames:
         if module in _BOUNDARIES:
             break
-        if _is_users(module):
+        if is_users(module):
             return Site(file, line)
     return None
 
@@ -63,7 +63,7 @@ def called_by_framework() -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     return str(module).partition(".")[0] not in _NOT_THE_USERS
 
 
@@ -79,6 +79,6 @@ def definition_site(function: object) -> Site | None:
             candidate = candidate.func
         written = inspect.unwrap(candidate) if callable(candidate) else None
         if (code := getattr(written, "__code__", None)) is not None:
-            users = _is_users(getattr(written, "__module__", None))
+            users = is_users(getattr(written, "__module__", None))
             return Site(code.co_filename, code.co_firstlineno) if users else None
     return None

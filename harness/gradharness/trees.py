@@ -55,16 +55,16 @@ class Flat:
 
 
 def flatten(tree: Any, dialect: Dialect, path: str = "") -> Flat:
-    paths: list[str] = []
-    arrays: list[Array] = []
+    arrays: dict[str, Array] = {}
     state: set[str] = set()
     # Objects being walked or known to hold no array; kept alive, so that their ids stay theirs.
     closed: dict[int, object] = {}
 
     def walk(value: Any, path: str, is_state: bool) -> Callable[[Iterator[Array]], Any]:
         if dialect.is_array(value):
-            paths.append(path)
-            arrays.append(value)
+            while path in arrays:  # as with the key "a.b" beside the key "a" that holds "b"
+                path += "'"
+            arrays[path] = value
             if is_state:
                 state.add(path)
             return next
@@ -81,7 +81,8 @@ def flatten(tree: Any, dialect: Dialect, path: str = "") -> Flat:
                 return lambda new: rebuild([build(new) for build in builders])
         return lambda _: value
 
-    return Flat(paths, arrays, state, walk(tree, path, False))
+    build = walk(tree, path, False)
+    return Flat(list(arrays), list(arrays.values()), state, build)
 
 
 def child_path(path: str, key: Hashable) -> str:

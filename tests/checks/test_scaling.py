@@ -35,6 +35,8 @@ def test_a_loop_over_rows_is_found_at_its_line_with_the_counts(tmp_path, backend
         ("xp.prod(x, axis=0)", "4", "passed"),
         ("xp.cumulative_prod(x, axis=0)", "4", "passed"),
         (HALVING, "4", "passed"),
+        (f"{ROWS} if x.shape[0] > 34 else x", "{default: 4, max: 140}", "failed"),
+        (HALVING, "100", "passed"),
         (ROWS, "{default: 4, loop: true}", "not_applicable"),
         (ROWS, "{default: 4, min: 3, max: 7}", "failed"),
         (ROWS, "{default: 4, min: 4, max: 5}", "not_applicable"),

@@ -94,3 +94,17 @@ def test_one_backend_loads_no_other_framework(project):
     finished = project.pytest("-k", "square[torch]")
     assert finished.outcomes == {"square[torch]": "passed"}
     assert "loaded: {'torch'}" in finished.output
+
+
+def test_no_case_folder_is_passed_over_for_its_name(project):
+    project.add(case("normal"), file="cases/dist/normal.yaml")
+    project.write("cases/.git/config.yaml", "not: a case")
+    assert ids(project.pytest("--collect-only", "-q", "--grad-fuzz=0")) == ["normal[numpy]"]
+    assert project.gradharness("validate").output == "1 valid, 0 broken\n"
+
+
+def test_last_failed_includes_the_cases_that_failed(project):
+    project.add(case("bad", "return x * x[0]"), case("good"))
+    project.write("test_own.py", "def test_own(): assert False")
+    project.pytest("--grad-fuzz=0")
+    assert project.pytest("--grad-fuzz=0", "--lf").outcomes == {"bad[numpy]": "failed"}

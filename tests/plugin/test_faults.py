@@ -53,12 +53,14 @@ def test_exits_endless_loops_and_changed_settings_harm_no_other_case(project):
     endless = "while True:\n    try: sum(range(9))\n    except Exception: pass"
     project.add(
         case("exits", "import sys; sys.exit(0)"),
+        case("cancels", "import asyncio; raise asyncio.CancelledError", keys="timeout: 1e12"),
         case("loops", endless, keys="timeout: 0.5"),
         case("spoils", backends="torch, jax", setup=spoil),
         case("notices", backends="torch, jax", setup=notice),
     )
     finished = project.pytest("--grad-fuzz=0", "--grad-device=sim")
     assert "SystemExit" in finished.results["exits[numpy]"]["findings"][0]["message"]
+    assert "CancelledError" in finished.results["cancels[numpy]"]["findings"][0]["message"]
     assert "timed out" in finished.results["loops[numpy]"]["findings"][0]["message"]
     assert finished.outcomes["notices[torch]"] == finished.outcomes["notices[jax]"] == "passed"
 

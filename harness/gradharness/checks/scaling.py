@@ -1,7 +1,7 @@
 """`scaling`: the loop over rows that touches no single element, and so trips no guard."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from gradharness.backends.protocol import Arrays
@@ -16,7 +16,7 @@ from gradharness.trial import Trial
 
 # Doubling a size adds a fixed number of operations to a tree reduction, and twice as many each
 # time to a loop. Tiny sizes are avoided, since frameworks special-case them.
-_SMALLEST, _DOUBLINGS = 8, 2
+_SMALLEST = 8
 _LINEAR = 1.6
 
 
@@ -26,41 +26,46 @@ def scaling(trial: Trial) -> Iterator[Finding | Remark]:
         yield Remark("scaling", "not_applicable", "there is no dim to vary")
         return
     _ = trial.observation
-    unmeasured = []
-    for dim, allowed in problem.dims.items():
-        sizes = _sizes(allowed)
-        if not sizes:
-            unmeasured.append(f"{dim} spans too few sizes to tell how the work grows")
-            continue
-        try:
-            counts = [_count(problem.resized(dim, size)) for size in sizes]
-        except RunFailed as failure:
-            # Nothing promises that the code runs at these sizes; fuzzing reports it if it should.
-            yield Remark("scaling", "inconclusive", f"with {dim} among {sizes}: {failure}")
-            continue
-        totals = [count.total() for count in counts]
-        if _grows_linearly(sizes, totals):
-            table = ", ".join(
-                f"{n:,} at {dim}={size}" for n, size in zip(totals, sizes, strict=True)
-            )
-            message = f"the number of operations grows with {dim}: {table}"
-            site = _fastest_growing(counts[0], counts[-1])
-            in_forward = site in _count(problem.resized(dim, sizes[-1]), backward=False)
-            phase: Phase = "forward" if in_forward else "backward"
-            site = site or problem.subject.site
-            yield finding("scaling", phase, message, site, growth=Growth(dim, sizes, totals))
-    for reason in unmeasured:
-        all_of_them = len(unmeasured) == len(problem.dims)
-        yield Remark("scaling", "not_applicable" if all_of_them else "note", reason)
+    ladders = {dim: _ladders(allowed) for dim, allowed in problem.dims.items()}
+    for dim in ladders:
+        if not ladders[dim]:
+            reason = f"{dim} spans too few sizes to tell how the work grows"
+            yield Remark("scaling", "note" if any(ladders.values()) else "not_applicable", reason)
+        for sizes in ladders[dim]:
+            if report := _growth(problem.resized, dim, sizes):
+                yield report
+                break
 
 
-def _sizes(allowed: range) -> list[int]:
+def _ladders(allowed: range) -> list[list[int]]:
     """Three sizes, each twice the last if the dim's range has room; none if it is too narrow."""
     low, high = max(allowed.start, 1), allowed[-1]
-    first = max(low, min(_SMALLEST, high >> _DOUBLINGS))
-    if first << _DOUBLINGS <= high:
-        return [first << step for step in range(_DOUBLINGS + 1)]
-    return [low, low + (high - low) // 3, high] if high - low >= 3 else []
+    first = max(low, min(_SMALLEST, high // 4))
+    if 4 * first > high:
+        return [[low, low + (high - low) // 3, high]] if high - low >= 3 else []
+    # A loop over blocks, or one that only large inputs take, shows at the top of a wide range.
+    starts = [first, high // 4] if high > 8 * first else [first]
+    return [[start, 2 * start, 4 * start] for start in starts]
+
+
+def _growth(
+    resized: Callable[[str, int], Problem], dim: str, sizes: list[int]
+) -> Finding | Remark | None:
+    try:
+        problems = [resized(dim, size) for size in sizes]
+        counts = [_count(problem) for problem in problems]
+    except RunFailed as failure:
+        # Nothing promises that the code runs at these sizes; fuzzing reports it if it should.
+        return Remark("scaling", "inconclusive", f"with {dim} among {sizes}: {failure}")
+    totals = [count.total() for count in counts]
+    if not _grows_linearly(sizes, totals):
+        return None
+    table = ", ".join(f"{n:,} at {dim}={size}" for n, size in zip(totals, sizes, strict=True))
+    message = f"the number of operations grows with {dim}: {table}"
+    site = _fastest_growing(counts[0], counts[-1])
+    phase: Phase = "forward" if site in _count(problems[-1], backward=False) else "backward"
+    site = site or problems[0].subject.site
+    return finding("scaling", phase, message, site, growth=Growth(dim, sizes, totals))
 
 
 def _count(problem: Problem, *, backward: bool = True) -> Counter[Site | None]:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Generator, Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import pytest
 
 from gradharness.cases.errors import CaseError
 from gradharness.catalogue import Catalogue
-from gradharness.discovery import bundled_cases, is_case_file, shown_path
+from gradharness.discovery import bundled_cases, is_case_file, may_hold_cases, shown_path
 from gradharness.items import items_of
 from gradharness.plugin import options
 from gradharness.plugin.loading import collector_paused
@@ -44,19 +45,21 @@ class Collection:
             return (yield)
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        """`gradharness run` takes no Python tests, nor the shrunk cases of earlier runs."""
-        if self._config.option.grad_run and (
-            collection_path.suffix == ".py" or collection_path == options.report_dir(self._config)
-        ):
+        config, path = self._config, collection_path
+        # `gradharness run` takes no Python tests, nor the shrunk cases of earlier runs.
+        if config.option.grad_run and (path.suffix == ".py" or path == options.report_dir(config)):
             return True
+        # pytest passes over `dist` and `build` in silence, yet both can name a case folder.
+        passed_over = any(fnmatch(path.name, glob) for glob in config.getini("norecursedirs"))
+        if passed_over and self._in_case_folder(path) and may_hold_cases(path):
+            return False
         return None
 
+    def _in_case_folder(self, path: Path) -> bool:
+        return self._config.option.grad_run or any(map(path.is_relative_to, self._folders))
+
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> "CaseFile | None":
-        wanted = (
-            self._config.option.grad_run
-            or parent.session.isinitpath(file_path)
-            or any(file_path.is_relative_to(folder) for folder in self._folders)
-        )
+        wanted = self._in_case_folder(file_path) or parent.session.isinitpath(file_path)
         if not (wanted and is_case_file(file_path)):
             return None
         nodeid = shown_path(file_path, self._config.rootpath)
@@ -121,4 +124,8 @@ class CaseFile(pytest.File):
                 yield BrokenCase.from_parent(self, name=f"line-{entry.line}", error=entry)
                 continue
             for item in items_of(entry, settings):
-                yield CaseItem.from_parent(self, name=item.name, item=item)
+                yield CaseItem.from_parent(self, **self._named(item.name), item=item)
+
+    def _named(self, name: str) -> dict[str, str]:
+        """With its id spelt out: one that pytest 9.2 derives is not found again by `--lf`."""
+        return {"name": name, "nodeid": f"{self.nodeid}::{name}"}

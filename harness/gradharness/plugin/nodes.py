@@ -83,6 +83,10 @@ class CaseItem(pytest.Item):
             trace = "".join(traceback.format_exc(limit=-_FRAMES_SHOWN))
             fault = finding("error", "forward", f"a fault in gradharness itself:\n{trace}", None)
             result = failed_result(self.backend, fault)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # such as asyncio's CancelledError
+            result = self.stopped(repr(error), raising_site(error))
         finally:
             os.chdir(folder)
         self.result = self.named(replace(result, seconds=round(time.perf_counter() - started, 3)))
@@ -92,6 +96,8 @@ class CaseItem(pytest.Item):
         assert self.backend is not None
         site = site or Site(str(self.path), self.case_info.line)
         result = failed_result(self.backend, finding("error", "forward", message, site))
+        if self.item.kind == "bug":
+            result = replace(result, reason="a bug is caught only by a run that comes to its end")
         return judge(self.item, result, options.settings(self.config))
 
     def named(self, result: Result) -> Result:

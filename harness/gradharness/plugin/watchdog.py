@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gradharness.sites import Site
 
+_FOREVER = 1e6  # seconds; the timers overflow not far beyond
 _GRACE = 5.0  # seconds for the polite way to work
 
 
@@ -40,7 +41,7 @@ class Watchdog:
             if self.stack_file is not None:
                 faulthandler.enable(self._output)
                 stack.callback(faulthandler.enable, self._stderr)
-            if seconds is not None:
+            if seconds is not None and seconds < _FOREVER:
                 faulthandler.dump_traceback_later(seconds + _GRACE, exit=True, file=self._output)
                 stack.callback(faulthandler.cancel_dump_traceback_later)
                 stack.enter_context(_alarm(seconds))

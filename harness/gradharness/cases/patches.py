@@ -1,0 +1,64 @@
+"""Undoing what a bug's code does to libraries, which stay imported for the cases that follow."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FunctionType
+from typing import Any, TypeVar
+
+from gradharness.sites import is_users
+
+T = TypeVar("T")
+_ABSENT = object()
+
+
+@contextmanager
+def patches_undone(patch: Callable[[], T]) -> Iterator[T]:
+    """Give what `patch` returns; on leaving, put back the attributes that it rebound."""
+    before = [(owner, users, dict(_attributes(owner))) for owner, users in _patchable()]
+    changes: list[tuple[Any, str, Any]] = []
+    try:
+        try:
+            made = patch()
+        finally:
+            changes += [change for entry in before for change in _changes(*entry)]
+        yield made
+    finally:
+        for owner, name, old in changes:
+            if not isinstance(owner, type):
+                _attributes(owner)[name] = old
+            elif old is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, old)
+
+
+def _patchable() -> Iterator[tuple[Any, bool]]:
+    """Every module, and the classes and callable objects, such as rules, in those of the user's."""
+    for name, module in sys.modules.copy().items():
+        yield module, is_users(name)
+        if is_users(name):
+            for value in list(_attributes(module).values()):
+                if callable(value) and type(value) is not FunctionType:
+                    yield value, True
+
+
+def _changes(owner: Any, users: bool, before: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:
+    for name, new in list(_attributes(owner).items()):
+        old = before.get(name, _ABSENT)
+        if old is new:
+            continue
+        if old is _ABSENT:
+            # In a class it may override what is inherited; elsewhere it is an import or a cache.
+            patched = isinstance(owner, type) and (callable(new) or isinstance(new, classmethod))
+        else:
+            patched = users or callable(old)  # A framework's other globals are its own state.
+        if patched:
+            yield owner, name, old
+
+
+def _attributes(owner: Any) -> Any:
+    """Without asking the object, which may be a proxy that loads something when asked."""
+    with suppress(AttributeError):
+        return object.__getattribute__(owner, "__dict__")
+    return {}
