@@ -5,7 +5,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from gradharness.backends.protocol import Arrays, Backend
 from gradharness.problem import Function
@@ -13,6 +13,15 @@ from gradharness.sites import definition_site
 from gradharness.trees import Array, Flat, flatten
 
 Rebuild = Callable[[Any], Callable[..., Any]]
+
+
+@runtime_checkable
+class Hookable(Protocol):
+    """A backend whose arrays may carry hooks on their gradients, which a copy of one lacks."""
+
+    def has_hooks(self, array: Array) -> bool: ...
+
+    def copy_hooks(self, originals: Arrays, stand_ins: Arrays) -> None: ...
 
 
 def contents(f: Callable[..., Any]) -> tuple[Any, Rebuild]:
@@ -38,7 +47,7 @@ class Call:
     def of(
         cls, backend: Backend, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Self:
-        names = _argument_names(f, len(args))
+        names = argument_names(f, len(args))
         own = flatten(contents(f)[0], backend)
         taken = {*names, *kwargs}
         if any(path.partition(".")[0].partition("[")[0] in {"", *taken} for path in own.paths):
@@ -66,11 +75,14 @@ class Call:
         holder, rebuild = contents(f)
         own = self.own if stand_in is None else self._twin_of_own(flatten(holder, self.backend))
         position = {id(array): index for index, array in enumerate(self.arrays.arrays)}
+        originals, hooks = self.arrays.arrays, self._hooks() if stand_in is None else None
 
         def call(arrays: Arrays) -> Any:
             def new(part: Flat) -> list[Array]:
                 return [arrays[position[id(array)]] for array in part.arrays]
 
+            if hooks is not None:
+                hooks.copy_hooks(originals, arrays)
             twin = rebuild(own.rebuild(new(self.own))) if own and own.arrays else f
             args = [part.rebuild(new(part)) for part in self.args]
             return _invoke(
@@ -78,6 +90,12 @@ class Call:
             )
 
         return Function(self.backend, call, definition_site(f))
+
+    def _hooks(self) -> Hookable | None:
+        backend = self.backend
+        if isinstance(backend, Hookable) and any(map(backend.has_hooks, self.arrays.arrays)):
+            return backend
+        return None
 
     def _twin_of_own(self, theirs: Flat) -> Flat | None:
         if not self.own.arrays:
@@ -108,7 +126,7 @@ def _invoke(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return f(*args, **kwargs)
 
 
-def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
+def argument_names(f: Callable[..., Any], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(getattr(f, "forward", f)).parameters.values())
     except (TypeError, ValueError):  # a built-in function

@@ -123,3 +123,11 @@ def test_a_native_rule_is_inspected_on_the_host_too(x):
     f = native(lambda g: (g.astype(jnp.float16),))
     with pytest.raises(CheckFailed, match="what the rule of total returns for a is float16"):
         check(lambda a: f(a.astype(jnp.float16).astype(a.dtype)), x, device="cpu")
+
+
+def test_a_custom_gradient_is_the_suspect_for_a_wrong_gradient(x, watch):
+    def square(a):
+        return a * a, lambda g: 3 * g * a
+
+    gradient = jax.grad(lambda a: jax.custom_gradient(square)(a).sum())
+    assert watch(gradient, x).rule_sites == [(__file__, square.__code__.co_firstlineno)]

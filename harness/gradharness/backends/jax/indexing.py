@@ -14,6 +14,7 @@ from jax._src.numpy import indexing
 from jax._src.ops import scatter
 from jax._src.state.types import AbstractRef
 
+from gradharness.backends.intercepting import Interception
 from gradharness.backends.jax.callers import jax_frames, module_of
 from gradharness.backends.jax.marks import Sighting, mark
 from gradharness.guards.patching import patched
@@ -34,9 +35,11 @@ def patches() -> Iterator[AbstractContextManager[None]]:
     yield patched(ArrayImpl, "__iter__", _iterated)
     yield patched(jax.core.Tracer, "__iter__", _iterated)
     yield patched(indexing, "_take", functools.partial(_taken, "take"))
-    yield patched(jax.numpy, "unstack", functools.partial(_taken, "unstack"))
-    for name in ("index_in_dim", "dynamic_index_in_dim"):
-        yield patched(jax.lax, name, functools.partial(_taken, f"lax.{name}"))
+    yield Interception(jax.numpy.unstack, functools.partial(_taken_directly, "unstack"))
+    for name in vars(jax.lax).keys() & {"index_in_dim", "dynamic_index_in_dim", "unstack"}:
+        yield Interception(
+            getattr(jax.lax, name), functools.partial(_taken_directly, f"lax.{name}")
+        )
     yield patched(AbstractRef, "_getitem", _read_from_ref)
     yield patched(AbstractRef, "_setitem", _written_to_ref)
 
@@ -69,6 +72,12 @@ def _taken(operation: str, original: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return hook
+
+
+def _taken_directly(operation: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX builds `x[i]` and iteration from these functions, and those are marked already."""
+    taken = _taken(operation, original)
+    return lambda *args, **kwargs: (original if any(jax_frames()) else taken)(*args, **kwargs)
 
 
 def _read_from_ref(original: Callable[..., Array]) -> Callable[..., Array]:

@@ -35,6 +35,7 @@ def _called(original: Callable[..., Any]) -> Callable[..., Any]:
 
         @functools.wraps(rule)
         def watched(*given: Any) -> Any:
+            report_rule_site(_custom_gradient_site(rule, function.fun))
             with _own_lines():
                 returned = rule(*given)
                 if inputs is not None:
@@ -47,6 +48,13 @@ def _called(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(twin, *args, **kwargs)
 
     return hook
+
+
+def _custom_gradient_site(rule: Any, forward: Any) -> Site | None:
+    """`jax.custom_gradient` wraps the user's one function in a forward and a rule of its own."""
+    if not getattr(rule, "__qualname__", "").startswith("custom_gradient.<locals>."):
+        return None
+    return definition_site(inspect.getclosurevars(forward).nonlocals.get("fun"))
 
 
 def _is_the_users(rule: Any) -> bool:

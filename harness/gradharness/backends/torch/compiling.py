@@ -6,6 +6,7 @@ import torch
 
 from gradharness.backends import backend_for, get_backend, using
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
+from gradharness.backends.torch.modules import TorchDialect
 from gradharness.backends.torch.untraced import untraced
 from gradharness.errors import Unsupported
 from gradharness.trees import Flat, flatten
@@ -14,7 +15,8 @@ from gradharness.trees import Flat, flatten
 def compiled(f: FlatFunction) -> FlatFunction:
     # After a few versions of one function the compiler gives up and, unasked, runs it eagerly.
     torch.compiler.reset()
-    for plumbing in (flatten, Flat.rebuild, backend_for):  # ours, and not worth tracing
+    # These are ours, and not worth tracing.
+    for plumbing in (flatten, Flat.rebuild, backend_for, TorchDialect.copy_hooks):
         vars(untraced(plumbing))["_torchdynamo_disable"] = True
     optimised, before = torch.compile(lambda arrays: list(f(arrays)), dynamic=False), _graphs()
 

@@ -8,8 +8,18 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
+from gradharness.guards.recorder import report_rule
+from gradharness.results import Remark
 from gradharness.trees import Array, Node
+
+# Such a hook is often an optimiser's step, which would change the user's own parameters.
+_NOT_RUN = Remark(
+    "structure",
+    "note",
+    "hooks from register_post_accumulate_grad_hook were not run; guard runs them",
+)
 
 
 class TorchDialect:
@@ -18,6 +28,24 @@ class TorchDialect:
 
     def open(self, value: object) -> Node | None:
         return _open_module(value) if isinstance(value, torch.nn.Module) else None
+
+    def has_hooks(self, array: Array) -> bool:
+        return _has_hooks(array)
+
+    def copy_hooks(self, originals: Sequence[Array], stand_ins: Sequence[Array]) -> None:
+        _Twins(originals, stand_ins).copy_hooks()
+
+
+def _has_hooks(tensor: Array) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def _leads_to(new: Array, old: Array) -> bool:
+    """As after `to_device`: the gradient goes on to the old tensor, and meets its hooks there."""
+    if new is old or new.grad_fn is None or not old.requires_grad:
+        return new is old
+    target = get_gradient_edge(old).node
+    return any(node is target for node, _ in new.grad_fn.next_functions)
 
 
 def _open_module(module: Any) -> Node:
@@ -30,8 +58,9 @@ def _open_module(module: Any) -> Node:
     state = {name for name, t in tensors.items() if name not in parameters or not t.requires_grad}
 
     def rebuild(new: Sequence[Array]) -> Any:
-        replacements = {id(old): t for old, t in zip(tensors.values(), new, strict=True)}
-        return _Twins(replacements).of(module)
+        twins = _Twins(list(tensors.values()), new)
+        twins.copy_hooks()
+        return twins.of(module)
 
     return Node(tensors, rebuild, state)
 
@@ -42,8 +71,20 @@ class _Twins:
     A deep copy would be slow, and would leave closures pointing at the user's own parameters.
     """
 
-    def __init__(self, replacements: dict[int, Any]) -> None:
-        self._made = replacements
+    def __init__(self, originals: Sequence[Array], stand_ins: Sequence[Array]) -> None:
+        self._pairs = list(zip(originals, stand_ins, strict=True))
+        self._made: dict[int, Any] = {id(old): new for old, new in self._pairs}
+
+    def copy_hooks(self) -> None:
+        """What a tensor's hooks do is part of its gradient."""
+        for old, new in self._pairs:
+            if not _has_hooks(old) or not new.requires_grad or _leads_to(new, old):
+                continue
+            if old._post_accumulate_grad_hooks:
+                report_rule(_NOT_RUN)
+            new.register_hook(lambda _: None).remove()  # This makes the table that autograd reads.
+            # Under the same keys, so that a tensor that is met twice gets each hook once.
+            new._backward_hooks.update(self.of(old._backward_hooks or {}))
 
     def of(self, value: Any) -> Any:
         kind = type(value)

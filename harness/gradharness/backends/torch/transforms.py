@@ -118,8 +118,11 @@ def _dual_jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Array
 
 def vmap(f: FlatFunction) -> FlatFunction:
     def batched(arrays: Arrays) -> Arrays:
+        # A Function's own `vmap` rule must heed `in_dims`, so the two nestings use different axes.
+        axis = -1 if _being_differentiated.get() else 0
+        mapped = torch.func.vmap(lambda *x: list(f(x)), in_dims=axis, randomness="same")
         with _missing_rules():
-            return list(torch.func.vmap(lambda *x: list(f(x)), randomness="same")(*arrays))
+            return list(mapped(*(array.movedim(0, axis) for array in arrays)))
 
     return batched
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gradharness.backends.torch.hooks import kernels, methods, origins, rules
+from gradharness.backends.torch.hooks import elements, kernels, methods, origins, rules
 from gradharness.guards import driver
 from gradharness.guards.patching import patched
 
@@ -42,7 +42,7 @@ class _Shared:
 
 _RULES = _Shared(origins.tracked, rules.inspected)
 # The simulated device is watched beside a GPU too: the user may have put tensors on either.
-_GUARDS = _Shared(methods.watched, kernels.simulated)
+_GUARDS = _Shared(methods.watched, elements.watched, kernels.simulated)
 
 
 def on_rules() -> AbstractContextManager[None]:

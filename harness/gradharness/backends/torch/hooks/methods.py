@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import array_api_compat.torch
 import torch
 
 from gradharness.backends.torch import sim
+from gradharness.backends.torch.hooks.elements import holds_elements, is_one_element
 from gradharness.backends.torch.hooks.events import Conversion, report_element, thread
 from gradharness.backends.torch.untraced import untraced
 from gradharness.guards.patching import patched
@@ -17,7 +17,6 @@ from gradharness.trees import Array
 
 Method = Callable[..., Any]
 
-_functorch = torch._C._functorch
 _CONVERSIONS = {
     "item": "item()",
     "tolist": "tolist()",
@@ -30,10 +29,6 @@ _CONVERSIONS = {
     "__format__": "formatting",
     "__repr__": "printing",
 }
-_SELECTORS = [
-    *((owner, name) for owner in (torch, torch.Tensor) for name in ("select", "unbind")),
-    (array_api_compat.torch, "unstack"),
-]
 
 
 @contextmanager
@@ -48,8 +43,6 @@ def watched() -> Iterator[None]:
         stack.callback(_disown_sequence_protocol, torch.Tensor)
         for name, hook in hooks.items():
             stack.enter_context(patched(torch.Tensor, name, hook))
-        for owner, name in _SELECTORS:
-            stack.enter_context(patched(owner, name, _selecting))
         pickling = functools.partial(_converting, "pickling")
         stack.enter_context(patched(torch.storage.TypedStorage, "__reduce__", pickling))
         _disown_sequence_protocol(torch.Tensor)
@@ -75,7 +68,7 @@ def _reading(method: Method) -> Method:
     @untraced
     def getitem(tensor: Array, index: Any) -> Array:
         result = method(tensor, index)
-        if _is_one_element(tensor, index):
+        if is_one_element(tensor, index):
             report_element("indexing")
         return result
 
@@ -90,30 +83,10 @@ def _writing(method: Method) -> Method:
             # As torch does for CUDA alone, where it spares `x[mask] = 0` a read.
             value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
         method(tensor, index, value)
-        if _is_one_element(tensor, index):
+        if is_one_element(tensor, index):
             report_element("assignment by index")
 
     return setitem
-
-
-@functools.cache
-def _selecting(function: Method) -> Method:
-    @functools.wraps(function)
-    @untraced
-    def select(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return result
-        taken = result[0] if isinstance(result, tuple) and result else result
-        if getattr(taken, "ndim", None) == 0 and _holds_elements(taken):
-            report_element(f"{function.__name__}()")
-        return result
-
-    if operator := torch.jit._builtins._find_builtin(
-        function
-    ):  # so that TorchScript still knows it
-        torch.jit._builtins._register_builtin(select, operator)
-    return select
 
 
 def _iterating(method: Method) -> Method:
@@ -125,32 +98,9 @@ def _iterating(method: Method) -> Method:
     @untraced
     def iterate(tensor: Array) -> Any:
         items = method(tensor)
-        return map(reported, items) if tensor.ndim == 1 and _holds_elements(tensor) else items
+        return map(reported, items) if tensor.ndim == 1 and holds_elements(tensor) else items
 
     return iterate
-
-
-def _holds_elements(tensor: Array) -> bool:
-    """Whether a 0-d part of this tensor is a single element on the device."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            return False  # Under vmap it is a whole column.
-        tensor = _functorch.get_unwrapped(tensor)
-    stand_in = isinstance(tensor, torch._subclasses.FakeTensor)  # as the compiler traces with
-    return not (tensor.is_cpu or tensor.is_meta or stand_in)
-
-
-def _is_one_element(tensor: Array, index: Any) -> bool:
-    parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not ...]
-    return (
-        0 < len(parts) == tensor.ndim and all(map(_is_integer, parts)) and _holds_elements(tensor)
-    )
-
-
-def _is_integer(part: Any) -> bool:
-    if hasattr(part, "ndim"):
-        return part.ndim == 0 and not str(part.dtype).endswith(("bool", "torch.uint8"))
-    return hasattr(part, "__index__") and not isinstance(part, bool)
 
 
 # Offsets, in pointers, within CPython's `PyTypeObject` and `PySequenceMethods`.

@@ -16,8 +16,8 @@ from gradharness.backends.torch.arrays import describe
 from gradharness.backends.torch.hooks.origins import origin_of
 from gradharness.findings import finding
 from gradharness.guards.patching import patched
-from gradharness.guards.recorder import listeners, report_rule
-from gradharness.results import ArrayInfo
+from gradharness.guards.recorder import listeners, report_rule, report_rule_site
+from gradharness.results import ArrayInfo, Remark
 from gradharness.sites import Site, definition_site
 from gradharness.spaces import inspect_cotangent
 
@@ -32,12 +32,25 @@ def inspected() -> Iterator[None]:
 
 def _inspecting(apply: Callable[..., Any]) -> Callable[..., Any]:
     def run(node: Any, *cotangents: Any) -> Any:
+        before = _versions(node)
         returned = apply(node, *cotangents)
         if listeners():
-            _inspect(node, returned if isinstance(returned, tuple) else (returned,))
+            written = [
+                name for name, now in _versions(node).items() if before.get(name, now) != now
+            ]
+            _inspect(node, returned if isinstance(returned, tuple) else (returned,), written)
         return returned
 
     return run
+
+
+def _versions(node: Any) -> dict[str, int]:
+    """Of the tensors that are attributes of `ctx`. torch watches only those that are saved."""
+    return {
+        name: value._version
+        for name, value in vars(node).items()
+        if isinstance(value, torch.Tensor) and not value.is_inference()
+    }
 
 
 class _Rule(NamedTuple):
@@ -60,11 +73,15 @@ def _rule_of(function: Any) -> _Rule:
     return _Rule(f"{function.__name__}.{method}", getattr(function, method), names[takes_ctx:])
 
 
-def _inspect(node: Any, returned: tuple[Any, ...]) -> None:
+def _inspect(node: Any, returned: tuple[Any, ...], written: list[str]) -> None:
     rule, needed = _rule_of(node._forward_cls), node.needs_input_grad
     site = _past_decorators(definition_site(rule.function))
     if site is None:  # torch's own, or our `custom_vjp`, which has looked already
         return
+    report_rule_site(site)
+    for name in written:  # A note, since it may be scratch space.
+        message = f"{rule.name} writes to ctx.{name}, which a second backward pass would start from"
+        report_rule(Remark("structure", "note", message))
     known = rule.arguments[: len(needed)]
     names = known + [f"argument {i}" for i in range(len(known), len(needed))]
     if len(returned) < len(names) or any(extra is not None for extra in returned[len(names) :]):

@@ -1,0 +1,67 @@
+"""Faults that only a native `torch.autograd.Function` can have."""
+
+import pytest
+import torch
+
+from gradharness import CheckFailed, check
+
+pytestmark = pytest.mark.gpu
+
+X = torch.arange(8.0).reshape(4, 2)
+
+
+def function(forward, backward, **more):
+    methods = {"forward": forward, "backward": backward, **more}
+    return type("Own", (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()})
+
+
+def running_sum(vmap):
+    return function(
+        lambda x: x.cumsum(0),
+        lambda ctx, g: g.flip(0).cumsum(0).flip(0),
+        setup_context=lambda ctx, inputs, output: None,
+        vmap=vmap,
+    ).apply
+
+
+@pytest.mark.parametrize(
+    "vmap",
+    [lambda info, dims, x: (x.cumsum(1), 0), lambda info, dims, x: (x.cumsum(0), dims[0])],
+    ids=["takes the batch to be first", "takes it not to be"],
+)
+def test_a_vmap_rule_must_heed_the_axis(vmap, device):
+    with pytest.raises(CheckFailed) as failure:
+        check(running_sum(vmap), X, device=device, checks="batched")
+    assert {found.check for found in failure.value.result.findings} == {"batched"}
+
+
+def test_a_vmap_rule_that_heeds_the_axis_passes(device):
+    f = running_sum(lambda info, dims, x: (x.movedim(dims[0], 0).cumsum(1), 0))
+    assert check(f, X, device=device, checks="batched").checks["batched"] == "passed"
+
+
+def test_a_rule_that_returns_nothing_is_blamed(device):
+    def backward(ctx, g):
+        return None
+
+    with pytest.raises(CheckFailed) as failure:
+        check(function(lambda ctx, x: x * x, backward).apply, X, device=device)
+    assert {found.line for found in failure.value.result.findings} == {
+        backward.__code__.co_firstlineno
+    }
+
+
+@pytest.mark.parametrize(("method", "notes"), [("mul_", 1), ("mul", 0)])
+def test_a_write_to_what_ctx_holds_is_noted(method, notes, device):
+    def forward(ctx, x):
+        ctx.slope = 2 * x
+        return x * x
+
+    f = function(forward, lambda ctx, g: getattr(ctx.slope, method)(g)).apply
+    assert sum("ctx.slope" in r.message for r in check(f, X, device=device).remarks) == notes
+
+
+def test_one_leaf_alone_shows_a_misread_needs_input_grad(device):
+    f = function(lambda ctx, x, w: x + w, lambda ctx, g: (g * ctx.needs_input_grad[1], g)).apply
+    with pytest.raises(CheckFailed, match="gradient"):
+        check(lambda x, w: f(x, w), X, X + 1, device=device, wrt="x")
