@@ -297,7 +297,8 @@ def test_what_only_looks_like_a_fault(name):
     }[name]
     backend = get_backend("torch", "cpu")
     result = solve(backend, f, values)
-    assert result.outcome == "passed", said(result)
+    # A saturated tanh has no digit of its gradient left in float32.
+    assert result.outcome == ("inconclusive" if name == "saturated" else "passed"), said(result)
     if name in ("saturated", "real jumps"):
         planted = with_rule(lambda x: x * 1, lambda g, x: 1.01 * g)
         assert solve(backend, lambda x: f(planted(x)), values).outcome == "failed"

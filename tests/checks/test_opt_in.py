@@ -107,7 +107,7 @@ def test_a_batching_rule_that_mixes_the_examples(axis, caught_by):
         forward = staticmethod(lambda x: x.flip(0))
         setup_context = staticmethod(lambda ctx, inputs, output: None)
         backward = staticmethod(lambda ctx, g: g.flip(0))
-        vmap = staticmethod(lambda info, dims, x: (x.flip(axis), 0))
+        vmap = staticmethod(lambda info, dims, x: (x.movedim(dims[0], 0).flip(axis), 0))
 
     result = solve(get_backend("torch", "cpu"), Flip.apply, normal(4), checks={"batched"})
     assert failed(result) == caught_by

@@ -111,4 +111,5 @@ def test_a_compiler_may_round_otherwise_than_the_first_run():
         result = solve(
             backend, lambda x: (x * x).mean() - x.mean() ** 2, 300 + normal(40, seed=seed)
         )
-        assert result.outcome == "passed", said(result)
+        assert not result.findings, said(result)
+        assert result.checks["repeatable"] == "passed"

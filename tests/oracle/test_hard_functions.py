@@ -7,6 +7,8 @@ from tests.checks.numeric import failed, leaf, result_of, said
 
 # With 11 bits inside, finite differences cannot be sharp enough to pass.
 UNDECIDED = {"float16_inside", "float16_branch"}
+# Rounding leaves these with fewer than two digits in float32.
+UNDECIDED |= {"saturated_tanh", "one_minus_cos"}
 
 
 def judged(case, **keywords):

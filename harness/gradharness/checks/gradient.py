@@ -1,18 +1,19 @@
 """`gradient`: the reverse-mode gradient against `expect` and against finite differences."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from gradharness.checks.errors import as_finding
 from gradharness.checks.finite import finite
-from gradharness.checks.shared.agreement import compare_gradients
+from gradharness.checks.shared.agreement import compare_gradients, findings
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.diagnosis import diagnosed
 from gradharness.checks.shared.examination import examine
 from gradharness.checks.shared.expectation import against_expectation
-from gradharness.checks.shared.nearby import nearby, steeper_than_its_sides
+from gradharness.checks.shared.kinks import beyond_its_sides
+from gradharness.checks.shared.nearby import nearby
 from gradharness.checks.shared.reference import differences, reference, taken_as_symmetric
 from gradharness.checks.shared.runs import (
     differentiated,
@@ -26,10 +27,10 @@ from gradharness.checks.shared.runs import (
     values,
 )
 from gradharness.checks.shared.verdicts import KINK, Examination
-from gradharness.cotangents import ONES, Kind
+from gradharness.cotangents import ONES, Kind, constant
 from gradharness.observe import Observation, RunFailed, observe
 from gradharness.oracle.comparison import Comparison
-from gradharness.oracle.rounding import Arrays
+from gradharness.oracle.rounding import Arrays, Mismatch
 from gradharness.results import Finding, Remark
 from gradharness.trial import Trial
 
@@ -93,7 +94,36 @@ def _against_expectation(trial: Trial) -> Iterator[Finding | Remark]:
         return compare_gradients(trial, found, right, run.cotangents, subject, literal=True)
 
     what = "the gradient of"
-    yield from against_expectation(trial, "gradient", "backward", what, found, expected, compare)
+    wrong = list(against_expectation(trial, "gradient", "backward", what, found, expected, compare))
+    yield from wrong or _in_proportion(trial, run, expected)
+
+
+def _in_proportion(
+    trial: Trial, ones: Observation, paths: Collection[str]
+) -> Iterator[Finding | Remark]:
+    """`expect` speaks of a cotangent of ones, at which a rule that ignores its own looks right.
+
+    A rule may clip its cotangent on purpose, so only the sign has to carry over.
+    """
+    problem, subject = trial.problem, trial.problem.subject
+
+    def departures(factor: float) -> list[Mismatch]:
+        make, seed = constant(factor), problem.policy.seed
+        run = observe(subject, problem.leaves, make, seed, run_as=subject, writes=False)
+        found = {path: run.gradients[path].value for path in paths}
+        right = {path: factor * ones.gradients[path].value for path in paths}
+        if not same_shapes(found, right):
+            return []  # That is for `shape` to report.
+        return compare_gradients(trial, found, right, run.cotangents, subject).mismatches
+
+    if not (unscaled := departures(-2)):
+        return
+    if wrong := departures(-1):
+        what = "right for a cotangent of ones, but for minus ones the gradient of"
+        yield from findings(trial, "gradient", "backward", wrong, what, "`expect` implies")
+    else:
+        reason = f"the gradient of {unscaled[0].path} is not in proportion to the cotangent"
+        yield Remark("gradient", "note", reason)
 
 
 def _against_differences(trial: Trial, moving: frozenset[str]) -> Iterator[Finding | Remark]:
@@ -118,8 +148,8 @@ def _just_beside(trial: Trial, moving: frozenset[str], here: Examination) -> Exa
         return Examination([replace(f, message=f.message + where) for f in beside.findings])
     if not here.kink:
         return Examination(doubt=f"{here.doubt} (just beside the input the gradient is right)")
-    if here.doubt == KINK and (steep := steeper_than_its_sides(trial, moving)):
-        return Examination([steep])
+    if here.doubt == KINK and (beyond := beyond_its_sides(trial, moving)):
+        return Examination([beyond])
     return Examination(notes=[f"{here.doubt}; the gradient is right just beside it", *beside.notes])
 
 

@@ -1,19 +1,60 @@
-"""`value`: the forward pass against the reference, and against `expect`."""
+"""`value`: the forward pass against `expect`, the reference, and itself undifferentiated."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import compare_outputs, findings
+from gradharness.checks.repeatable import repeatable
+from gradharness.checks.shared.agreement import compare_outputs, digits_lost, findings, is_random
 from gradharness.checks.shared.expectation import against_expectation
 from gradharness.checks.shared.reference import WAY_OUT, reference
-from gradharness.checks.shared.runs import is_wide, own_outputs, same_shapes
+from gradharness.checks.shared.runs import identical, is_wide, own_outputs, same_shapes
+from gradharness.errors import Unsupported
+from gradharness.guards.recorder import quiet
+from gradharness.observe import RunFailed, blaming, evaluating
 from gradharness.oracle.rounding import Arrays, Mismatch
 from gradharness.results import Finding, Remark
 from gradharness.trial import Trial
 
 
 def value(trial: Trial) -> Iterator[Finding | Remark]:
+    reports = list(_differentiated(trial))
+    yield from reports
+    if not trial.problem.policy.drawn and not any(isinstance(r, Finding) for r in reports):
+        yield from _undifferentiated(trial)
+
+
+def _undifferentiated(trial: Trial) -> Iterator[Finding | Remark]:
+    """Under differentiation other code may run in f's place, such as a rule's own forward pass."""
+    own, how = own_outputs(trial), "when it is not differentiated,"
+    try:
+        plain = _plain_outputs(trial)
+    except (RunFailed, Unsupported) as failure:
+        yield Remark("value", "note", f"{how} f raises {str(failure).splitlines()[0]}")
+        return
+    if identical(plain, own):
+        return
+    if not same_shapes(plain, own):
+        message = f"{how} f returns {_shapes(plain)}, but otherwise {_shapes(own)}"
+        found = [trial.finding("value", "forward", message)]
+    else:
+        wrong = compare_outputs(trial, plain, own).mismatches
+        what, source = f"{how} the value of", "under differentiation it is"
+        found = list(findings(trial, "value", "forward", wrong, what, source))
+    if found and not is_random(trial) and not repeatable(trial):
+        yield from found
+
+
+def _plain_outputs(trial: Trial) -> Arrays:
+    """Not staged, since one compiled program may serve both for f and for its gradient."""
+    problem, backend = trial.problem, trial.backend
+    with quiet(), evaluating(backend, problem.leaves, problem.policy.seed) as arrays:
+        with blaming("forward"):
+            outputs = [backend.fetch(array) for array in problem.subject(arrays)]
+        return dict(zip(problem.subject.output_paths, outputs, strict=True))
+
+
+def _differentiated(trial: Trial) -> Iterator[Finding | Remark]:
     problem, own = trial.problem, own_outputs(trial)
     expected = problem.policy.expect.value
     yield from against_expectation(
@@ -43,6 +84,8 @@ def value(trial: Trial) -> Iterator[Finding | Remark]:
             itself = problem.reference is problem.subject
             source = "f in float64 gives" if itself else "the reference gives"
             yield from findings(trial, "value", "forward", wrong, "the value of", source)
+    elif basis.comparison.lost:
+        yield Remark("value", "inconclusive", digits_lost("value", basis.comparison))
     elif problem.reference is problem.subject and is_wide(problem.leaves) and not expected:
         yield Remark("value", "not_applicable", "f in float64 is its own reference")
 

@@ -16,6 +16,8 @@ from gradharness.oracle.surface import BFLOAT16, FLOAT32, FLOAT64, TF32
 from gradharness.problem import Tolerance
 
 _SATURATED = 3e-8  # 1 - tanh(x) ** 2 is zero in float32, and too small for float64 to show noise.
+_LOST = 1e-2  # of the largest element
+_VANISHING = 1e-6  # Beside a narrower dtype's rounding, what is this small is float64's zero.
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,14 @@ class Standard:
     # Whether the very code that gave `found` is right in float64.
     right_in_float64: Callable[[], bool] = bool
     literal: bool = False  # `right` is meant for this very point, even if that is on a kink
+    chosen: bool = True  # The user chose this point, and so meant a given `rtol` to hold at it.
 
 
 class Comparison(NamedTuple):
     mismatches: list[Mismatch]
     precision: float  # that the computation was found to work in
     looseness: float  # the largest error that was let pass, relative to the largest element
+    lost: bool = False  # whether that is too much to verify anything, and conditioning is no excuse
 
 
 def compare(found: Arrays, right: Arrays, standard: Standard) -> Comparison:
@@ -46,14 +50,22 @@ def compare(found: Arrays, right: Arrays, standard: Standard) -> Comparison:
         return Comparison(wrong, precision, 0.0)
     largest = max(float(magnitude(array).max(initial=0)) for array in right.values())
     most = precision**0.5 * (largest or 1) if standard.literal else np.inf
+    firm = standard.chosen and tolerance.rtol is not None
+    excuses = 0
     for extra, implied in _allowances(found, right, standard, standard.probe, allowed):
-        precision = implied
+        precision, excuses = implied, excuses + 1
         for path in (m.path for m in wrong if _inexact(m.right)):
-            allowed[path] = allowed[path] + np.minimum(extra[path], most)
+            more = np.minimum(extra[path], most)
+            if firm:  # Only a zero, of which `rtol` says nothing, is still allowed its rounding.
+                more = more * (magnitude(right[path]) <= _VANISHING * more)
+            allowed[path] = allowed[path] + more
         if not (wrong := _mismatches(found, {m.path: m.right for m in wrong}, allowed)):
             break
     error = max(float(_error(found[path], right[path]).max(initial=0)) for path in right)
-    return Comparison(wrong, precision, error / largest if largest else 0.0)
+    looseness = error / largest if largest else 0.0
+    bearable = max(_LOST, 3 * precision**0.5, 2 * (tolerance.rtol or 0))
+    lost = excuses > 1 and bearable < looseness < 1 / _VANISHING  # The first is conditioning.
+    return Comparison(wrong, precision, looseness, lost)
 
 
 def within(found: Arrays, right: Arrays, rtol: float, atol: float | None = None) -> bool:
@@ -104,7 +116,8 @@ def _allowances(
         yield {path: _residue(found[path], right[path], precision) for path in right}, precision
         # Constants that f works out, such as the angles of a rotation, are rounded alike at every
         # point. That blurs all elements a little, where a fault in one stands out.
-        drift = {p: 64 * _drift(found[p], right[p]) for p in right}
+        exact = probe.right if standard.literal else right  # A literal's own error is no rounding.
+        drift = {p: 64 * _drift(found[p], exact[p]) for p in right}
         most = standard.precision**0.5
         blur = {p: min(drift[p], most) * (sizes[p] + _mean(sizes[p])) for p in right}
         yield blur, max(precision, min(max(drift.values()) / 4, most))
@@ -122,7 +135,7 @@ def _mismatches(found: Arrays, right: Arrays, allowed: Arrays) -> list[Mismatch]
 def _residue(found: HostArray, right: HostArray, precision: float) -> HostArray:
     """Large terms that cancel exactly in float64 may leave their last bit in a narrower dtype."""
     left = magnitude(found).max(initial=0)
-    cancelled = magnitude(right).max(initial=0) <= 1e-6 * left <= 3e-5 * precision**0.5
+    cancelled = magnitude(right).max(initial=0) <= _VANISHING * left <= 3e-5 * precision**0.5
     return np.asarray(2 * left * cancelled)
 
 

@@ -103,6 +103,14 @@ def standard_for(
         Probe(leaves, widest_possible, lambda given: defined(own, given), policy.seed),
         coarsest=TF32 if trial.backend.device == "cuda" else 0.0,
         known=max([0.0, *seen, *learnt_precisions(trial)]),
+        chosen=not policy.drawn,
+    )
+
+
+def digits_lost(what: str, comparison: Comparison) -> str:
+    return (
+        f"rounding alone moves the {what} by {comparison.looseness:.0%} in this dtype: the formula "
+        "is unstable at this input. Choose another input or a wider dtype, or give a `tolerance`"
     )
 
 

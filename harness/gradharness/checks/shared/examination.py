@@ -9,7 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradharness.checks.shared.agreement import compare_gradients, hides_masks, is_random
+from gradharness.checks.shared.agreement import (
+    compare_gradients,
+    digits_lost,
+    hides_masks,
+    is_random,
+)
 from gradharness.checks.shared.differences import Differences
 from gradharness.checks.shared.reference import differences, reference
 from gradharness.checks.shared.runs import (
@@ -134,7 +139,10 @@ def _hold_to(
         source = "the verified float64 gradient is"
         return Examination(findings_of(trial, run, comparison.mismatches, source))
     learnt_precisions(trial).append(comparison.precision)
-    if comparison.looseness > 0.25 and verdict.gap.size > 1e3 * verdict.gap.bar:
+    sloped = verdict.gap.size > 1e3 * verdict.gap.bar
+    if comparison.lost and sloped:
+        return Examination(notes=notes, doubt=digits_lost("gradient", comparison), final=True)
+    if comparison.looseness > 0.25 and sloped:
         doubt = f"rounding alone moves the gradient by {comparison.looseness:.0%} in this dtype"
         if function is not subject:
             return Examination(doubt=f"{doubt}: check f in a wider dtype", final=True)

@@ -1,0 +1,130 @@
+"""Faults that look right from one angle, each beside the correct code that it resembles."""
+
+import numpy as np
+import pytest
+
+from gradharness.backends import get_backend
+from gradharness.problem import Expectation, Tolerance
+from tests.checks.numeric import failed, leaf, normal, said, solve, with_rule
+
+
+@pytest.fixture
+def host():
+    return get_backend("numpy", "cpu")
+
+
+@pytest.mark.parametrize("rule", ["custom_vjp", "custom_jvp"])
+@pytest.mark.parametrize("truth", ["itself", "reference", "expect"])
+def test_a_rule_whose_forward_pass_is_another_function(backend_on, rule, truth):
+    import jax
+
+    def cube(power):
+        f = getattr(jax, rule)(lambda x: x**power)
+        if rule == "custom_vjp":
+            f.defvjp(lambda x: (x**3, x), lambda x, g: (3 * x * x * g,))
+        else:
+            f.defjvp(lambda x, t: (x[0] ** 3, 3 * x[0] ** 2 * t[0]))
+        given = {
+            "itself": {},
+            "reference": {"reference": lambda x: x**3},
+            "expect": {"expect": Expectation(value={"output": np.array([1.0, 8])})},
+        }
+        return solve(backend_on("jax"), f, [1, 2], **given[truth])
+
+    assert cube(3).outcome == "passed"
+    assert "value" in failed(result := cube(2))
+    assert "when it is not differentiated, the value of output[1] is 4" in said(result)
+
+
+@pytest.mark.parametrize("other", [lambda x: x * x + 1, lambda x: x.sum()])
+def test_another_value_when_no_gradient_is_needed(other):
+    backend = get_backend("torch", "cpu")
+    assert "value" in failed(
+        solve(backend, lambda x: x * x if x.requires_grad else other(x), [1, 2])
+    )
+
+
+UNSTABLE_RULES = {
+    "saturated": (
+        with_rule(lambda x: -np.log1p(np.exp(-x)), lambda g, x: g * (1 - 1 / (1 + np.exp(-x)))),
+        [20, 18, 25],
+    ),
+    "cancelling": (with_rule(np.square, lambda g, x: ((2 * x + 1e7) - 1e7) * g), normal(5)),
+}
+
+
+@pytest.mark.parametrize("name", UNSTABLE_RULES)
+@pytest.mark.parametrize(
+    ("tolerance", "outcome"),
+    [(Tolerance(), "inconclusive"), (Tolerance(1e-3), "failed"), (Tolerance(atol=4), "passed")],
+)
+def test_a_rule_that_loses_its_digits(host, name, tolerance, outcome):
+    assert solve(host, *UNSTABLE_RULES[name], tolerance=tolerance).outcome == outcome
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_value_that_loses_its_digits(host, seed):
+    xp, x = host.xp, normal(16, seed=seed) + 1e4
+
+    def one_pass(x):
+        return xp.mean(x * x) - xp.mean(x) ** 2
+
+    for reference in (xp.var, None):
+        result = solve(host, one_pass, x, reference=reference)
+        assert result.checks["value"] in ("failed", "inconclusive")
+    assert solve(host, xp.var, x).outcome == "passed"
+
+
+@pytest.mark.parametrize("tolerance", [Tolerance(), Tolerance(1e-3)])
+def test_a_true_zero_has_no_digits_to_lose(host, tolerance):
+    def f(x):
+        return host.xp.sum(x / host.xp.sum(x)) - 1
+
+    assert solve(host, f, normal(7) + 3, tolerance=tolerance).outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("use", "outcome", "noted"),
+    [
+        (lambda g: g, "passed", False),
+        (lambda g: np.clip(g, -1, 1), "passed", True),
+        (np.ones_like, "failed", False),
+        (np.abs, "failed", False),
+        (lambda g: (g + 1) / 2, "failed", False),
+    ],
+)
+def test_expect_does_not_hide_what_a_rule_does_with_its_cotangent(host, use, outcome, noted):
+    f = with_rule(np.square, lambda g, x: 2 * x * use(g))
+    result = solve(host, f, [1, 2], expect=Expectation(grad={"x": np.array([2.0, 4])}))
+    assert (result.outcome, "not in proportion" in said(result)) == (outcome, noted)
+
+
+@pytest.mark.parametrize("x", [2, 2.1])
+@pytest.mark.parametrize(("error", "outcome"), [(0, "passed"), (1e-3, "failed")])
+def test_a_wrong_expectation_is_not_taken_for_rounding(host, x, error, outcome):
+    expect = Expectation(value={"output": np.array([round(x * x + error, 3)])})
+    assert solve(host, lambda x: x * x, [x], expect=expect).outcome == outcome
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("slope", [-1, -0.2, 0, 0.1, 0.5, 1, 1.5])
+def test_a_gradient_on_a_kink_lies_between_its_sides_or_zero(host, slope, dtype):
+    f = with_rule(
+        lambda x: np.maximum(x, x / 10) + x * x,
+        lambda g, x: g * (np.select([x > 0, x < 0], [1, 0.1], slope).astype(x.dtype) + 2 * x),
+    )
+    result = solve(host, f, leaf([0, 0.5, 0, -1], dtype))
+    assert result.outcome == ("passed" if 0 <= slope <= 1 else "failed"), said(result)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3])
+def test_a_kink_with_many_sides_is_no_fault(host, seed):
+    xp = host.xp
+
+    def f(x):
+        for layer in range(3):
+            x = x @ xp.asarray(normal(3, 3, seed=3 * seed + layer), dtype=x.dtype)
+            x = xp.maximum(x, xp.zeros_like(x))
+        return x
+
+    assert not failed(solve(host, f, np.zeros(3)))
