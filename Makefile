@@ -41,6 +41,7 @@ clean:
 .venv/.ready: pyproject.toml requirements-dev.txt
 	test -x .venv/bin/python || python3 -m venv .venv
 	.venv/bin/python -m pip install -q -r requirements-dev.txt -e .
+	.venv/bin/python -m compileall -q harness
 	touch $@
 
 # Without a driver there is no point in fetching CUDA's libraries; `doctor` then says what is amiss.

@@ -5,6 +5,7 @@ description: >
   Splitting gives a list of arrays, and unpacking that list is indexing too. In the report the rule
   for indexing met a list where it expected an array, and built the list's cotangent as one.
 tags: [thread, containers]
+fuzz: 32
 dims:
   features: 3
   half: 4
@@ -49,6 +50,7 @@ title: Two slices, put in a list and taken out again
 source: https://github.com/JuliaML/MLUtils.jl/issues/170
 description: The thread's reduction, with no layer and no splitting function.
 tags: [thread, containers]
+fuzz: 32
 dims:
   half: 4
 inputs:
@@ -81,6 +83,7 @@ title: The same layer cut with plain slices, which always worked
 source: https://github.com/JuliaML/MLUtils.jl/issues/170
 description: The control. If this fails as well, the list is not to blame.
 tags: [thread, control]
+fuzz: 32
 dims:
   features: 3
   half: 4

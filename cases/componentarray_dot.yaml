@@ -5,6 +5,7 @@ description: >
   The wrapper is used twice, so it gets two cotangents, which must be added. In the report the
   addition did not know the wrapper, and fell back on a loop over its elements.
 tags: [thread, containers]
+fuzz: 32
 dims:
   weights: 3
   biases: 1
@@ -67,6 +68,7 @@ title: The gradient of dot(x, x) for a plain vector, which always worked
 source: https://github.com/SciML/ComponentArrays.jl/issues/236
 description: The control. If this fails as well, the wrapper is not to blame.
 tags: [thread, control]
+fuzz: 32
 dims:
   n: 4
 inputs:

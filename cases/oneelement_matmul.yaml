@@ -6,6 +6,7 @@ description: >
   host, which the backward pass multiplies by the transposed weights. In the report the copy to the
   host had no gradient of its own, so that array never crossed back.
 tags: [thread, transfer]
+fuzz: 32
 dims:
   rows: 4
   columns: 4
@@ -34,6 +35,7 @@ name: oneelement_scaled
 title: Element 0 of a host vector that was doubled on the device
 source: https://github.com/FluxML/Zygote.jl/issues/1005
 tags: [thread, transfer]
+fuzz: 32
 dims:
   n: 3
 inputs:
@@ -51,6 +53,7 @@ name: oneelement_squared
 title: One element of a host matrix that was squared on the device
 source: https://github.com/FluxML/Zygote.jl/issues/1005
 tags: [thread, transfer]
+fuzz: 32
 dims:
   n: {default: 3, min: 2}
 inputs:
@@ -68,6 +71,7 @@ name: oneelement_round_trip
 title: A product on the host, a product on the device, and a sum on the host again
 source: https://github.com/FluxML/Zygote.jl/issues/1005
 tags: [thread, transfer]
+fuzz: 32
 dims:
   n: 4
 inputs:
@@ -85,6 +89,7 @@ title: The gradient of a sum taken on the host comes back to the device
 source: https://github.com/FluxML/Zygote.jl/issues/1005
 description: Nothing raises here, because the misplaced gradient meets no other array.
 tags: [thread, transfer]
+fuzz: 32
 dims:
   n: 3
 inputs:
@@ -117,6 +122,7 @@ name: oneelement_sum_abs
 title: The gradient of a sum of magnitudes taken on the host comes back to the device
 source: https://github.com/FluxML/Zygote.jl/issues/1005
 tags: [thread, transfer]
+fuzz: 32
 dims:
   n: 3
 inputs:

@@ -6,6 +6,7 @@ description: >
   every call. In the report the forward pass was fine, and the backward pass of the cut wrote its
   cotangent into the long vector one element at a time.
 tags: [thread, slicing]
+fuzz: 32
 dims:
   width: 2
   hidden: {default: 50, max: 64}
@@ -56,6 +57,7 @@ title: The smallest rebuilt network, one weight and one bias
 source: https://github.com/FluxML/Flux.jl/issues/989
 description: The thread's reduction, which showed that the cut alone was to blame.
 tags: [thread, slicing]
+fuzz: 32
 dims:
   n: 1
 inputs:

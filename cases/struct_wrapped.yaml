@@ -5,6 +5,7 @@ description: >
   The reporter saw a gradient that seemed to have moved to the host. It had not: a struct prints the
   same wherever its fields are. So every leaf's device is shown, here and in every failure.
 tags: [thread, containers]
+fuzz: 32
 dims:
   n: 1
 inputs:
@@ -40,6 +41,7 @@ name: struct_wrapped_nested
 title: In a nested struct, each leaf's gradient is where that leaf is, used or not
 source: https://github.com/FluxML/Zygote.jl/issues/1095
 tags: [thread, containers]
+fuzz: 32
 dims:
   n: 2
 inputs:
