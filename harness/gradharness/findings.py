@@ -4,7 +4,7 @@ import linecache
 from typing import Any
 
 from gradharness.names import CheckName, Phase
-from gradharness.results import Finding
+from gradharness.results import Finding, Result
 from gradharness.sites import Site
 
 
@@ -15,3 +15,15 @@ def finding(
         return Finding(check, phase, message, **details)
     text = linecache.getline(site.file, site.line).strip() or None
     return Finding(check, phase, message, site.file, site.line, text, **details)
+
+
+def error_result(backend: str, device: str, message: str, site: Site | None) -> Result:
+    """For an item or a draw that ended before its checks could run."""
+    found = finding("error", "forward", message, site)
+    return Result(
+        backend=backend,
+        device=device,
+        outcome="failed",
+        checks={"error": "failed"},
+        findings=[found],
+    )

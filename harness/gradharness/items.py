@@ -16,10 +16,10 @@ from gradharness.cases.posing import pose
 from gradharness.cases.schema import Case
 from gradharness.cases.sides import surroundings
 from gradharness.errors import GuardDisarmed, Unsupported
-from gradharness.findings import finding
+from gradharness.findings import error_result
 from gradharness.names import CHECK_NAMES, BackendName, CheckName
 from gradharness.observe import RunFailed
-from gradharness.results import Finding, Kind, Result
+from gradharness.results import Kind, Result
 from gradharness.runner import run
 from gradharness.settings import Settings
 from gradharness.sites import Site, raising_site
@@ -50,7 +50,7 @@ def items_of(case: Case, settings: Settings) -> Iterator[Item]:
 
 def run_item(item: Item, backend: Backend, settings: Settings) -> Result:
     if missing := _missing_requirement(item.case, backend):
-        return bare_result(backend, missing)
+        return skipped_result(backend, missing)
     try:
         # A case's module may change the framework's settings as it loads.
         with surroundings(item.case, backend, settings.seed), np.errstate():
@@ -61,33 +61,20 @@ def run_item(item: Item, backend: Backend, settings: Settings) -> Result:
             else:
                 result = run(pose(item.case, backend, seed=settings.seed))
     except Unsupported as limit:
-        return bare_result(backend, str(limit))
+        return skipped_result(backend, str(limit))
     except (RunFailed, CaseError, GuardDisarmed) as error:
-        result = failed_result(backend, _finding_for(error))
+        result = error_result(backend.name, backend.device, *_explained(error))
     return judge(item, result, settings)
 
 
-def bare_result(backend: Backend, reason: str) -> Result:
+def skipped_result(backend: Backend, reason: str) -> Result:
     return Result(backend=backend.name, device=backend.device, outcome="skipped", reason=reason)
 
 
-def failed_result(backend: Backend, error: Finding) -> Result:
-    """For an item that ended before its checks could run."""
-    return Result(
-        backend=backend.name,
-        device=backend.device,
-        outcome="failed",
-        checks={"error": "failed"},
-        findings=[error],
-    )
-
-
-def _finding_for(error: RunFailed | CaseError | GuardDisarmed) -> Finding:
-    if isinstance(error, RunFailed):
-        return finding("error", error.phase, str(error), raising_site(error.error))
+def _explained(error: RunFailed | CaseError | GuardDisarmed) -> tuple[str, Site | None]:
     if isinstance(error, CaseError):
-        return finding("error", "forward", error.message, Site(error.file, error.line))
-    return finding("error", "forward", str(error), None)
+        return error.message, Site(error.file, error.line)
+    return str(error), raising_site(error.error) if isinstance(error, RunFailed) else None
 
 
 def _missing_requirement(case: Case, backend: Backend) -> str | None:
@@ -188,7 +175,7 @@ def _run_bug(case: Case, name: str, backend: Backend, seed: int) -> Result:
         reason = "the case fails without the bug, so catching the bug would prove nothing"
         return replace(clean, outcome="failed", reason=reason)
     if backend.device == "cpu" and "not_applicable" in map(clean.checks.get, bug.caught_by):
-        return bare_result(backend, f"{wanted} needs a device, and this run is on the cpu")
+        return skipped_result(backend, f"{wanted} needs a device, and this run is on the cpu")
     states = ", ".join(f"{c}: {bugged.checks.get(c, 'not switched on')}" for c in bug.caught_by)
     matching = f" with a message matching {bug.match!r}" if bug.match else ""
     reason = f"the bug {name} was not caught by {wanted}{matching} ({states})"

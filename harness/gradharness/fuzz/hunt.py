@@ -15,7 +15,7 @@ from gradharness.backends import get_backend
 from gradharness.cases.loading import load_file
 from gradharness.cases.schema import Case
 from gradharness.errors import Unavailable
-from gradharness.findings import finding
+from gradharness.findings import error_result
 from gradharness.items import Item, run_item
 from gradharness.names import BackendName
 from gradharness.results import Result
@@ -98,13 +98,8 @@ def _collect(worker: _Worker, played: Round) -> Result | None:
         fate = "hung"
     else:
         return None
-    return Result(
-        backend=played.target.backend,
-        device=played.settings.device,
-        outcome="failed",
-        checks={"error": "failed"},
-        findings=[finding("error", "forward", f"the worker process {fate}", None)],
-    )
+    message = f"the worker process {fate}"
+    return error_result(played.target.backend, played.settings.device, message, None)
 
 
 def _start(number: int, processes: int) -> _Worker:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gradharness.cases.posing import Poser, resized
 from gradharness.cases.schema import Case
-from gradharness.findings import finding
+from gradharness.findings import error_result
 from gradharness.fuzz.singular import is_singular
 from gradharness.names import CHECK_NAMES, OPT_IN, CheckName
 from gradharness.observe import RunFailed
@@ -25,14 +25,7 @@ def judge(poser: Poser, variant: Case, only: Collection[CheckName] = PER_DRAW) -
     try:
         problem = poser.problem(variant, scalable=False)
     except RunFailed as failure:  # A module's factory raised at these sizes.
-        error = finding("error", failure.phase, str(failure), raising_site(failure.error))
-        return Result(
-            backend=backend.name,
-            device=backend.device,
-            outcome="failed",
-            checks={"error": "failed"},
-            findings=[error],
-        )
+        return error_result(backend.name, backend.device, str(failure), raising_site(failure.error))
     result = run(replace(problem, policy=replace(problem.policy, drawn=True)), only)
     if _raised_in_forward(result) and _layouts(variant) != _layouts(poser.case):
         # Code may insist on a layout, as `view` does, since its caller is told at once.

@@ -14,8 +14,8 @@ from gradharness.backends.protocol import Backend
 from gradharness.cases.errors import CaseError
 from gradharness.discovery import bundled_cases, shown_path
 from gradharness.errors import Unavailable
-from gradharness.findings import finding
-from gradharness.items import Item, bare_result, failed_result, judge, run_item
+from gradharness.findings import error_result
+from gradharness.items import Item, judge, run_item, skipped_result
 from gradharness.plugin import options
 from gradharness.plugin.loading import load_backend
 from gradharness.plugin.watchdog import TimedOut, Watchdog
@@ -76,13 +76,13 @@ class CaseItem(pytest.Item):
         except TimedOut as error:
             result = self.stopped(f"timed out after {timeout:g} s", raising_site(error))
         except pytest.skip.Exception as skip:
-            result = bare_result(self.backend, str(skip))
+            result = skipped_result(self.backend, str(skip))
         except pytest.fail.Exception as error:
             result = self.stopped(str(error), raising_site(error))
         except Exception:  # The runner has dealt with everything that the case raised.
-            trace = "".join(traceback.format_exc(limit=-_FRAMES_SHOWN))
-            fault = finding("error", "forward", f"a fault in gradharness itself:\n{trace}", None)
-            result = failed_result(self.backend, fault)
+            trace = traceback.format_exc(limit=-_FRAMES_SHOWN)
+            fault = f"a fault in gradharness itself:\n{trace}"
+            result = error_result(self.backend.name, self.backend.device, fault, None)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # such as asyncio's CancelledError
@@ -95,7 +95,7 @@ class CaseItem(pytest.Item):
         """The result of this item, had it ended for this reason before its checks were done."""
         assert self.backend is not None
         site = site or Site(str(self.path), self.case_info.line)
-        result = failed_result(self.backend, finding("error", "forward", message, site))
+        result = error_result(self.backend.name, self.backend.device, message, site)
         if self.item.kind == "bug":
             result = replace(result, reason="a bug is caught only by a run that comes to its end")
         return judge(self.item, result, options.settings(self.config))
