@@ -128,3 +128,15 @@ def test_a_kink_with_many_sides_is_no_fault(host, seed):
         return x
 
     assert not failed(solve(host, f, np.zeros(3)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rtol_leaves_a_true_zero_its_rounding_in_every_check(dtype):
+    import torch
+
+    def f(x, bias):
+        return torch.nn.functional.batch_norm(x + bias, None, None, training=True).tanh()
+
+    leaves = leaf(normal(6, 8), dtype), leaf(normal(8, seed=1), dtype, "bias")
+    result = solve(get_backend("torch", "cpu"), f, *leaves, tolerance=Tolerance(1e-3))
+    assert result.outcome == "passed", said(result)

@@ -32,7 +32,7 @@ class Standard:
     # Whether the very code that gave `found` is right in float64.
     right_in_float64: Callable[[], bool] = bool
     literal: bool = False  # `right` is meant for this very point, even if that is on a kink
-    chosen: bool = True  # The user chose this point, and so meant a given `rtol` to hold at it.
+    firm: bool = False  # `right` is the truth at the user's own point: a given `rtol` must hold
 
 
 class Comparison(NamedTuple):
@@ -50,14 +50,15 @@ def compare(found: Arrays, right: Arrays, standard: Standard) -> Comparison:
         return Comparison(wrong, precision, 0.0)
     largest = max(float(magnitude(array).max(initial=0)) for array in right.values())
     most = precision**0.5 * (largest or 1) if standard.literal else np.inf
-    firm = standard.chosen and tolerance.rtol is not None
+    firm = standard.firm and tolerance.rtol is not None
+    noise = min(512 * FLOAT64 / precision, 1)  # of float64, as a share of this dtype's
     excuses = 0
     for extra, implied in _allowances(found, right, standard, standard.probe, allowed):
         precision, excuses = implied, excuses + 1
         for path in (m.path for m in wrong if _inexact(m.right)):
             more = np.minimum(extra[path], most)
             if firm:  # Only a zero, of which `rtol` says nothing, is still allowed its rounding.
-                more = more * (magnitude(right[path]) <= _VANISHING * more)
+                more = more * (magnitude(right[path]) <= noise * more)
             allowed[path] = allowed[path] + more
         if not (wrong := _mismatches(found, {m.path: m.right for m in wrong}, allowed)):
             break

@@ -29,8 +29,10 @@ _LEAVES_NAMED = 3
 
 
 def compare_outputs(
-    trial: Trial, found: Arrays, right: Arrays, *, literal: bool = False
+    trial: Trial, found: Arrays, right: Arrays, *, true: bool = False, literal: bool = False
 ) -> Comparison:
+    """`right` is another run's, unless it is the `true` value or a `literal` one."""
+
     def computation(function: Function) -> Computation:
         return lambda leaves: outputs_of(trial, function, leaves)
 
@@ -41,7 +43,8 @@ def compare_outputs(
     standard = replace(
         standard, coarsest=BFLOAT16, right_in_float64=lambda: is_exact_in_float64(trial)
     )
-    return compare(found, right, replace(standard, literal=literal))
+    firm = (true or literal) and not problem.policy.drawn
+    return compare(found, right, replace(standard, literal=literal, firm=firm))
 
 
 def compare_gradients(
@@ -69,7 +72,8 @@ def compare_gradients(
     wide = computation(exact) if runs_wide(trial, exact) else None
     standard = standard_for(trial, both, wide, computation(subject), found, forward)
     standard = replace(standard, right_in_float64=lambda: verified and exact is subject)
-    return compare(found, right, replace(standard, literal=literal))
+    firm = (verified or literal) and not trial.problem.policy.drawn
+    return compare(found, right, replace(standard, literal=literal, firm=firm))
 
 
 def standard_for(
@@ -103,7 +107,6 @@ def standard_for(
         Probe(leaves, widest_possible, lambda given: defined(own, given), policy.seed),
         coarsest=TF32 if trial.backend.device == "cuda" else 0.0,
         known=max([0.0, *seen, *learnt_precisions(trial)]),
-        chosen=not policy.drawn,
     )
 
 

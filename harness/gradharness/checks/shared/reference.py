@@ -55,7 +55,7 @@ def reference(trial: Trial) -> Reference:
         if is_random(trial):
             return _without_reference(trial, "f draws other random numbers in float64")
         return Reference(given, wide_leaves(trial), outputs, None)
-    comparison = compare_outputs(trial, own, outputs)
+    comparison = compare_outputs(trial, own, outputs, true=True)
     candidate = Reference(given, wide_leaves(trial), outputs, comparison)
     if not comparison.mismatches:
         return candidate
