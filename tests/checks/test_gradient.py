@@ -302,3 +302,19 @@ def test_what_only_looks_like_a_fault(name):
     if name in ("saturated", "real jumps"):
         planted = with_rule(lambda x: x * 1, lambda g, x: 1.01 * g)
         assert solve(backend, lambda x: f(planted(x)), values).outcome == "failed"
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "passed"), (1.001, "failed")])
+def test_a_scalar_loss_under_autocast(seed, factor, outcome):
+    import torch
+
+    planted = with_rule(lambda x: x * 1, lambda g, x: factor * g)
+
+    def f(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (planted(x) @ w).float().sum()
+
+    leaves = leaf(normal(9, 8, seed=seed)), leaf(normal(8, 8, seed=seed + 9), path="w")
+    result = solve(get_backend("torch", "cpu"), f, *leaves)
+    assert result.outcome == outcome, said(result)

@@ -108,8 +108,10 @@ def _allowances(
     noisy = [path for path in right if _typical(scatter[path]) > _typical(so_far[path]) / 2]
     level = max((_typical(scatter[p]) / (_typical(sizes[p]) or np.inf) for p in noisy), default=0)
     limit = max(ulps(standard.coarsest), 4 * ulps(standard.precision))
-    yield {p: np.minimum(6 * scatter[p], limit * sizes[p].max(initial=0)) for p in right}, precision
-    if level and (coarser := min(dtype_class(level), standard.coarsest)) > precision:
+    coarser = min(dtype_class(level), standard.coarsest) if level else 0.0
+    scattered = {p: np.minimum(6 * scatter[p], limit * sizes[p].max(initial=0)) for p in right}
+    yield scattered, max(precision, min(coarser, TF32))
+    if coarser > precision:
         yield as_if(precision := coarser)
 
     if standard.precision > FLOAT64 and standard.right_in_float64():

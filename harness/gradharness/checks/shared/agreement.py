@@ -101,11 +101,13 @@ def standard_for(
 
     policy = trial.problem.policy
     seen = [forward.precision] if forward and not forward.mismatches else []
+    # A few outputs show that f narrows inside, but not how far: the gradient may show more.
+    narrows = any(found >= TF32 > precision(trial) for found in seen)
     return Standard(
         precision(trial),
         policy.tolerance,
         Probe(leaves, widest_possible, lambda given: defined(own, given), policy.seed),
-        coarsest=TF32 if trial.backend.device == "cuda" else 0.0,
+        coarsest=BFLOAT16 if narrows else TF32 if trial.backend.device == "cuda" else 0.0,
         known=max([0.0, *seen, *learnt_precisions(trial)]),
     )
 
