@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from gradharness.backends import backend_for, backend_named
-from gradharness.calls import Call, contents
+from gradharness.calls import Call, argument_names, contents
 from gradharness.capture import capture, unmarked
 from gradharness.errors import CheckFailed
 from gradharness.guards.recorder import quiet
 from gradharness.keywords import read_policy, with_domains, with_respect_to
 from gradharness.leaves import Leaf
+from gradharness.overlooked import overlooked
 from gradharness.problem import Policy, Problem
 from gradharness.report.text import explain
 from gradharness.results import Remark, Result
@@ -69,7 +70,8 @@ def check(
     except (TypeError, ValueError) as error:
         raise error.with_traceback(None) from None
     result = run(Problem(subject, truth, leaves, policy))
-    remarks = [*result.remarks, *_hints(result, call, wrt is None)]
+    arguments = dict(zip(argument_names(f, len(args)), args, strict=True)) | dict(kwargs or {})
+    remarks = [*result.remarks, *_hints(result, call, arguments, wrt is None)]
     result = replace(result, remarks=remarks, seconds=time.perf_counter() - started)
     if result.outcome == "failed":
         raise CheckFailed(explain(result), result)
@@ -113,9 +115,17 @@ def _leaves(call: Call, wrt: object) -> list[Leaf]:
     return leaves
 
 
-def _hints(result: Result, call: Call, by_default: bool) -> Iterator[Remark]:
+def _hints(
+    result: Result, call: Call, arguments: Mapping[str, Any], by_default: bool
+) -> Iterator[Remark]:
     if by_default and (fixed := unmarked(call.arrays)):
         reason = f"not differentiated, having no requires_grad: {', '.join(fixed)}"
+        yield Remark("gradient", "note", reason)
+    if by_default and (others := list(overlooked(arguments, call.backend))):
+        reason = (
+            f"not differentiated, being no {call.backend.name} array in a container that can be "
+            f"rebuilt: {', '.join(others[:8])}{', ...' * (len(others) > 8)}"
+        )
         yield Remark("gradient", "note", reason)
     for found in result.findings:
         if found.check == "error" and "not differentiable with respect to" in found.message:

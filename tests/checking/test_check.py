@@ -3,6 +3,7 @@ import functools
 import random
 import subprocess
 import sys
+import types
 from dataclasses import dataclass
 
 import jax
@@ -206,3 +207,21 @@ def test_it_needs_no_pytest():
         "{'pytest', 'hypothesis', 'torch', 'jax'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "passed set()\n"
+
+
+@pytest.mark.parametrize(
+    ("held", "path"),
+    [
+        (0.3, "p.b"),
+        (np.float32(0.3), "p.b"),
+        (np.ones(2), "p.b"),
+        (Layer(torch.ones(2)), "p.b.scale"),
+        (types.MappingProxyType({"c": torch.ones(2)}), "p.b.c"),
+        (np.array([None, {"c": torch.ones(2)}], object), "p.b[1].c"),
+        ([3, "text", True, np.arange(2), nn.LayerNorm(2)], None),
+    ],
+)
+def test_numbers_that_are_no_leaves_are_named(held, path):
+    result = check(lambda p: p["w"].sin(), {"w": torch.ones(2), "b": held}, device="cpu")
+    notes = [r.message for r in result.remarks if r.message.startswith("not differentiated")]
+    assert [note.rpartition(": ")[2] for note in notes] == ([path] if path else [])
