@@ -116,3 +116,12 @@ def test_a_batching_rule_that_mixes_the_examples(axis, caught_by):
 def test_the_tape_has_no_compiler():
     result = solve(get_backend("numpy", "cpu"), lambda x: x * x, np.ones(2), checks={"compiled"})
     assert result.checks["compiled"] == "not_applicable"
+
+
+def test_a_second_order_finding_points_at_the_rule():
+    def rule(g, x):
+        return 2 * g * x.detach()
+
+    f = with_rule(lambda x: x * x, rule)
+    result = solve(get_backend("torch", "cpu"), f, normal(3), checks={"second_order"})
+    assert {(x.check, x.text) for x in result.findings} == {("second_order", "def rule(g, x):")}

@@ -8,6 +8,7 @@ import numpy as np
 from gradharness.checks.errors import as_finding
 from gradharness.checks.finite import finite
 from gradharness.checks.shared.agreement import compare_gradients, findings
+from gradharness.checks.shared.alone import each_leaf_alone
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.diagnosis import diagnosed
 from gradharness.checks.shared.examination import examine
@@ -39,7 +40,10 @@ _MISSHAPEN = "a gradient does not have its input's shape"
 
 @shared
 def gradient(trial: Trial) -> list[Finding | Remark]:
-    return [blame_rule(trial, r) if isinstance(r, Finding) else r for r in _gradient(trial)]
+    reports = list(_gradient(trial))
+    if all(isinstance(r, Remark) and r.status == "note" for r in reports):
+        reports += each_leaf_alone(trial)
+    return [blame_rule(trial, r) if isinstance(r, Finding) else r for r in reports]
 
 
 def _gradient(trial: Trial) -> Iterator[Finding | Remark]:

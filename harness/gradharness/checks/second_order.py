@@ -11,6 +11,7 @@ from gradharness.checks.errors import as_finding
 from gradharness.checks.finite import finite
 from gradharness.checks.forward_mode import forward_mode, tangents_for
 from gradharness.checks.gradient import gradient
+from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.derived import gradients_of, renamed, tangents_of, unless_unsupported
 from gradharness.checks.shared.nearby import in_their_domains
 from gradharness.checks.shared.runs import differentiated, further_kinds, inexact_outputs, unwatched
@@ -41,7 +42,8 @@ def second_order(trial: Trial) -> Iterator[Finding | Remark]:
             except RunFailed as failure:
                 reports = [as_finding("second_order", failure, trial)]
             for report in reports:
-                yield replace(report, check="second_order", message=f"{nesting}: {report.message}")
+                said = replace(report, check="second_order", message=f"{nesting}: {report.message}")
+                yield blame_rule(trial, said) if isinstance(said, Finding) else said
     none_ran = len(missing) == len(inner) * len(outer)
     for reason in missing:
         yield Remark("second_order", "not_applicable" if none_ran else "note", reason)
