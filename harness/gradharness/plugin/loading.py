@@ -11,10 +11,12 @@ from gradharness.backends.protocol import Backend
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
+    """What is made inside is left out of later collections too."""
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
+        gc.freeze()
     finally:
         if enabled:
             gc.enable()
@@ -24,6 +26,4 @@ def collector_paused() -> Iterator[None]:
 def load_backend(name: str, device: str) -> Backend:
     """Walking a framework's objects is a large part of a short run, and frees none of them."""
     with collector_paused():
-        backend = get_backend(name, device)
-        gc.freeze()
-    return backend
+        return get_backend(name, device)
