@@ -1,6 +1,7 @@
 """The same tests hold `sim` to a recording of the real GPU, and `cuda` to the live driver too."""
 
 import csv
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -22,6 +23,13 @@ def _listed():
 
 
 LISTED = _listed()
+
+
+@pytest.fixture(autouse=True)
+def distributions_validate(monkeypatch):
+    """As when recorded. Any earlier test's torch.compile has turned this off for the process."""
+    if torch := sys.modules.get("torch"):
+        monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
 
 
 @pytest.mark.gpu

@@ -95,3 +95,14 @@ print(sorted({{"sympy", "torch._dynamo"}} & set(sys.modules)))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert run.stdout == "[]\n"
+
+
+def test_compiling_does_not_leave_distributions_unvalidated(project):
+    finished = project.python(
+        "-c",
+        "import torch, gradharness\n"
+        "f = lambda x: torch.compile(lambda y: y * y, backend='eager')(x)\n"
+        "gradharness.check(f, torch.ones(2), device='cpu')\n"
+        "assert torch.distributions.Distribution._validate_args",
+    )
+    assert finished.code == 0, finished.output

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 _C = torch._C
+_DISTRIBUTION = torch.distributions.Distribution
 
 
 class _Setting(NamedTuple):
@@ -62,6 +63,8 @@ _SETTINGS = [
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda saved: torch.set_anomaly_enabled(*saved),
     ),
+    # The first torch.compile in a process turns this off, and with it the reads that it makes.
+    _Setting(lambda: _DISTRIBUTION._validate_args, _DISTRIBUTION.set_default_validate_args),
     *map(_flag, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")),
     *(
         _Setting(getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{setter}"))
