@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 HostArray: TypeAlias = npt.NDArray[Any]
 
+WIDE = frozenset({"float64", "complex128", "int64"})  # JAX needs its 64-bit mode for these
 _BFLOAT16_BITS = 8  # of significand
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradharness.backends import using
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction, Partial
-from gradharness.dtypes import HostArray, is_inexact, round_to
+from gradharness.dtypes import WIDE, HostArray, is_inexact, round_to
 from gradharness.errors import GuardDisarmed, Unsupported
 from gradharness.guards.recorder import Recorder, quiet
 from gradharness.guards.watching import one_pass, watching
@@ -20,8 +20,6 @@ from gradharness.names import Phase
 from gradharness.problem import Function
 from gradharness.results import ArrayInfo
 from gradharness.trees import Array
-
-_WIDE = frozenset({"float64", "complex128", "int64"})
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ def blaming(phase: Phase) -> Iterator[None]:
 @contextmanager
 def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[Arrays]:
     """Fresh arrays for the leaves, in surroundings that are the same for every evaluation."""
-    wide = any(leaf.dtype in _WIDE for leaf in leaves)
+    wide = any(leaf.dtype in WIDE for leaf in leaves)
     with (
         using(backend),
         seeded(seed),

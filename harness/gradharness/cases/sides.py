@@ -12,6 +12,7 @@ from gradharness.cases.inputs import NAMED_CONTAINERS, SEQUENCES, ModuleSpec, St
 from gradharness.cases.parts import code_for
 from gradharness.cases.schema import Case
 from gradharness.cases.snippets import Snippet
+from gradharness.dtypes import WIDE
 from gradharness.guards.recorder import quiet
 from gradharness.observe import blaming, evaluating, seeded
 from gradharness.problem import Function
@@ -21,7 +22,7 @@ from gradharness.trees import Flat, flatten
 
 def surroundings(case: Case, backend: Backend, seed: int) -> AbstractContextManager[None]:
     """To pose and run a case in. A framework setting that its code changes lasts until the end."""
-    wide = any(spec.dtype in {"float64", "complex128", "int64"} for spec in case.arrays.values())
+    wide = any(spec.dtype in WIDE for spec in case.arrays.values())
     return backend.evaluating(seed if case.seed is None else case.seed, wide=wide)
 
 
