@@ -75,8 +75,9 @@ def trace(_):
     with driver.tracing(driver.Trace(print)):
         pass
 
-with mock.patch.object(ctypes, "CDLL"), mock.patch.object(driver, "make_buffers"):
-    with ThreadPoolExecutor(4) as pool:
+with mock.patch.multiple(driver, make_buffers=mock.DEFAULT, make_gate=mock.DEFAULT):
+    with mock.patch.object(ctypes, "CDLL") as load, ThreadPoolExecutor(4) as pool:
+        load.return_value.cuptiSubscribe.return_value = 0
         list(pool.map(trace, range(4)))
 print(package.cupti.get_timestamp.call_count)
 """

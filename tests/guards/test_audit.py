@@ -224,6 +224,32 @@ def test_the_copies_of_every_thread_are_counted_though_one_keeps_the_gil():
     """)
 
 
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+def test_guards_may_end_and_begin_while_other_threads_copy(monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    run_alone("""
+        import faulthandler, threading, time
+        from concurrent.futures import ThreadPoolExecutor
+        from gradharness.guards import driver
+        faulthandler.dump_traceback_later(90, exit=True)
+        inside, done = threading.Event(), threading.Event()
+        def linger(*call):
+            inside.set()
+            time.sleep(0.02)
+        def copy():
+            while not done.is_set():
+                x.cpu()
+        with ThreadPoolExecutor(2) as pool:
+            threads = [pool.submit(copy) for _ in range(2)]
+            for _ in range(50):
+                inside.clear()
+                with driver.tracing(driver.Trace(linger)):
+                    inside.wait()
+            done.set()
+        assert [thread.exception() for thread in threads] == [None, None]
+    """)
+
+
 def test_without_a_compiler_the_audit_still_counts():
     run_alone("""
         import os

@@ -9,7 +9,7 @@ from traceback import walk_stack
 import numpy as np
 
 from gradharness.backends.protocol import Backend
-from gradharness.guards import driver, native
+from gradharness.guards import driver, gate, native
 from gradharness.guards.recorder import Recorder, is_excused, isolated, listeners, scopes_entered
 from gradharness.leaves import Leaf
 from gradharness.names import Phase
@@ -79,7 +79,7 @@ def _event(call: _Call, phase: Phase) -> Event:
 
 
 def _no_python() -> bool:
-    ours = {__name__, driver.__name__}
+    ours = {__name__, driver.__name__, gate.__name__}
     return all(frame.f_globals.get("__name__") in ours for frame, _ in walk_stack(sys._getframe()))
 
 

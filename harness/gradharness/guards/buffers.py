@@ -6,14 +6,11 @@ So the callbacks are in C, wherever there is a compiler.
 """
 
 import ctypes
-import os
-import shlex
-import subprocess
-import tempfile
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Protocol
+
+from gradharness.guards.compiler import compiled
 
 BUFFER_BYTES = 1 << 18
 
@@ -30,21 +27,13 @@ class Buffers(Protocol):
 
 
 def make_buffers() -> Buffers:
-    try:
-        return _InC()
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return _InPython()
+    library = compiled("buffers.c", f"-DBUFFER_BYTES={BUFFER_BYTES}")
+    return _InC(library) if library else _InPython()
 
 
 class _InC:
-    def __init__(self) -> None:
-        compiler = shlex.split(os.environ.get("CC") or "cc")
-        flags = ["-shared", "-fPIC", "-pthread", f"-DBUFFER_BYTES={BUFFER_BYTES}"]
-        with tempfile.TemporaryDirectory(prefix="gradharness-") as folder:
-            source, built = Path(__file__).with_suffix(".c"), f"{folder}/buffers.so"
-            command = [*compiler, *flags, str(source), "-o", built]
-            subprocess.run(command, check=True, capture_output=True)
-            self._library = ctypes.CDLL(built)
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
         self._library.take.restype = _POINTER
         self.callbacks = _Lend(("lend", self._library)), _Collect(("collect", self._library))
 

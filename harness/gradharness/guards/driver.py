@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradharness.guards.buffers import BUFFER_BYTES, make_buffers
+from gradharness.guards.gate import make_gate
 from gradharness.once import once
 
 _READ_EVERY = 1.0  # seconds
@@ -76,7 +77,7 @@ class _Session:
         self._cupti, self._library = cupti, library
         self._calls = [c for c in cupti.driver_api_trace_cbid if _MAY_COPY_TO_HOST.match(c.name)]
         self._copy_fields = cupti.activity_memcpy6_dtype.fields
-        self._buffers = make_buffers()
+        self._buffers, self._gate = make_buffers(), make_gate(self._called)
         self._traces: tuple[Trace, ...] = ()  # read without the lock, by CUPTI's threads
         self._lock, self._held = threading.Lock(), ExitStack()
         threading.Thread(target=self._keep_reading, name="gradharness audit", daemon=True).start()
@@ -112,20 +113,31 @@ class _Session:
         try:
             with ExitStack() as stack:
                 # First, since it fails if a profiler has CUPTI, whose buffers we must not take.
-                subscriber = cupti.subscribe(self._called, None)
-                stack.callback(cupti.unsubscribe, subscriber)
-                for call in self._calls:
-                    cupti.enable_callback(1, subscriber, cupti.CallbackDomain.DRIVER_API, call)
+                subscriber = self._subscribe()
+                stack.callback(self._library.cuptiUnsubscribe, ctypes.c_void_p(subscriber))
                 self._library.cuptiActivityRegisterCallbacks(*self._buffers.callbacks)
                 stack.callback(self._flush)
                 for kind in (cupti.ActivityKind.MEMCPY, cupti.ActivityKind.CONCURRENT_KERNEL):
                     cupti.activity_enable(kind)
                     stack.callback(cupti.activity_disable, kind)
+                self._gate.open()
+                stack.callback(self._gate.close)
+                for call in self._calls:
+                    which = subscriber, cupti.CallbackDomain.DRIVER_API, call
+                    cupti.enable_callback(1, *which)
+                    stack.callback(cupti.enable_callback, 0, *which)
                 return stack.pop_all()
         except cupti.cuptiError as error:
             taken = "MULTIPLE_SUBSCRIBERS" in str(error)
             reason = "a profiler in this process holds CUPTI" if taken else f"CUPTI says {error}"
             raise NoDriver(reason) from error
+
+    def _subscribe(self) -> int | None:
+        subscriber = ctypes.c_void_p()
+        status = self._library.cuptiSubscribe(ctypes.byref(subscriber), self._gate.callback, None)
+        if status:
+            raise self._cupti.cuptiError(status)
+        return subscriber.value
 
     def _flush(self) -> None:
         self._library.cuptiActivityFlushAll(_FORCED)
@@ -139,10 +151,9 @@ class _Session:
                 with self._lock:
                     self._read_filled()
 
-    def _called(self, _user: object, _domain: int, _call: int, data: Any) -> None:
-        if data.callback_site == self._cupti.ApiCallbackSite.API_ENTER:
-            for trace in self._traces:
-                trace.on_call(data.correlation_id, data.function_name)
+    def _called(self, call_id: int, function: bytes) -> None:
+        for trace in self._traces:
+            trace.on_call(call_id, function.decode())
 
     def _read_filled(self) -> None:
         for address, used in self._buffers.filled():
