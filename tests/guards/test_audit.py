@@ -224,29 +224,32 @@ def test_the_copies_of_every_thread_are_counted_though_one_keeps_the_gil():
     """)
 
 
-@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
-def test_guards_may_end_and_begin_while_other_threads_copy(monkeypatch, compiler):
-    monkeypatch.setenv("CC", compiler)
+def test_no_thread_is_left_in_a_callback_when_a_trace_ends():
+    """One that is can crash the process, depending on what becomes of the memory CUPTI freed."""
     run_alone("""
         import faulthandler, threading, time
         from concurrent.futures import ThreadPoolExecutor
         from gradharness.guards import driver
         faulthandler.dump_traceback_later(90, exit=True)
-        inside, done = threading.Event(), threading.Event()
-        def linger(*call):
-            inside.set()
+        entered, done, inside, left_behind = threading.Event(), threading.Event(), set(), []
+        def linger(call_id, _):
+            inside.add(call_id)
+            entered.set()
             time.sleep(0.02)
+            inside.remove(call_id)
         def copy():
             while not done.is_set():
                 x.cpu()
         with ThreadPoolExecutor(2) as pool:
             threads = [pool.submit(copy) for _ in range(2)]
             for _ in range(50):
-                inside.clear()
+                entered.clear()
                 with driver.tracing(driver.Trace(linger)):
-                    inside.wait()
+                    entered.wait()
+                left_behind += inside.copy()
             done.set()
         assert [thread.exception() for thread in threads] == [None, None]
+        assert not left_behind
     """)
 
 
