@@ -35,6 +35,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache
 	@if command -v actionlint >/dev/null; then actionlint; else echo "no actionlint: the workflow was not checked"; fi
 
 clean:

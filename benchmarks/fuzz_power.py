@@ -11,10 +11,10 @@ from pathlib import Path
 from gradharness.backends import get_backend
 from gradharness.cases.loading import load_file
 from gradharness.cases.posing import pose
-from gradharness.fuzz.search import fuzz_case
-from gradharness.runner import run
+from gradharness.checks.runner import run
+from gradharness.suite.fuzz.search import fuzz_case
 
-PLANTED = Path(__file__).parents[1] / "tests" / "fuzz" / "planted.yaml"
+PLANTED = Path(__file__).parents[1] / "tests" / "suite" / "fuzz" / "planted.yaml"
 
 
 def hunt(case, backend, seeds):

@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 
 from gradharness.backends import get_backend
 from gradharness.cases.loading import load_bytes
-from gradharness.fuzz.plan import plan
-from gradharness.fuzz.search import fuzz_case
-from gradharness.fuzz.space import Space
+from gradharness.suite.fuzz.plan import plan
+from gradharness.suite.fuzz.search import fuzz_case
+from gradharness.suite.fuzz.space import Space
 
 (CASE,) = load_bytes(
     b"""

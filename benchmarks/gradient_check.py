@@ -18,8 +18,8 @@ from gradient_suites import hard, stock
 
 from gradharness import CheckFailed, check
 from gradharness.backends import get_backend
-from gradharness.dtypes import round_to, widest
-from gradharness.leaves import Leaf
+from gradharness.core.dtypes import round_to, widest
+from gradharness.core.leaves import Leaf
 
 
 def ours(f, *args, **keywords):

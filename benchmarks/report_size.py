@@ -18,7 +18,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from gradharness.discovery import bundled_cases
+from gradharness.cases.discovery import bundled_cases
 from gradharness.report.publish import publish
 from gradharness.report.storage import load_run
 from gradharness.report.text import explain

@@ -1,8 +1,8 @@
 import pytest
 
 from gradharness.backends import get_backend
-from gradharness.errors import Unavailable
-from gradharness.names import BACKENDS
+from gradharness.core.errors import Unavailable
+from gradharness.core.names import BACKENDS
 from tests.project import Project
 
 

@@ -7,11 +7,11 @@ import pytest
 from gradharness.backends import get_backend
 from gradharness.cases.loading import load_bytes
 from gradharness.cases.schema import Case
-from gradharness.errors import Unavailable
-from gradharness.items import items_of, run_item
-from gradharness.names import CHECK_NAMES
+from gradharness.core.errors import Unavailable
+from gradharness.core.names import CHECK_NAMES
 from gradharness.plugin.options import OPTIONS
-from gradharness.settings import Settings
+from gradharness.suite.items import items_of, run_item
+from gradharness.suite.settings import Settings
 from tests.project import SOURCE_ROOT
 
 ROOT = SOURCE_ROOT.parent

@@ -10,13 +10,13 @@ import array_api_compat.numpy
 import pytest
 
 from gradharness.backends import get_backend
+from gradharness.cases.discovery import case_files
 from gradharness.cases.loading import load_file
 from gradharness.cases.posing import pose
 from gradharness.cases.schema import Case
-from gradharness.discovery import case_files
-from gradharness.names import BACKENDS
-from gradharness.observe import evaluate
-from gradharness.runner import run
+from gradharness.checks.runner import run
+from gradharness.core.names import BACKENDS
+from gradharness.run.observe import evaluate
 
 ROOT = Path(__file__).parents[1]
 

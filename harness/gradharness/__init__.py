@@ -9,12 +9,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradharness.checking import NotVerified, check
-    from gradharness.errors import CheckFailed
-    from gradharness.guards.block import guard
-    from gradharness.guards.recorder import allow_scalar
-    from gradharness.placement import accelerator, device_of, namespace, to_device, to_host
-    from gradharness.rules import custom_vjp
+    from gradharness.api.check import NotVerified, check
+    from gradharness.api.custom_vjp import custom_vjp
+    from gradharness.api.guard import guard
+    from gradharness.api.placement import accelerator, device_of, namespace, to_device, to_host
+    from gradharness.core.errors import CheckFailed
+    from gradharness.hooking.recorder import allow_scalar
 
 __all__ = [
     "CheckFailed",
@@ -32,17 +32,17 @@ __all__ = [
 
 # Loaded on first use: pytest imports this package in every project that has it installed.
 _MODULE_OF = {
-    "CheckFailed": "errors",
-    "NotVerified": "checking",
-    "accelerator": "placement",
-    "allow_scalar": "guards.recorder",
-    "check": "checking",
-    "custom_vjp": "rules",
-    "device_of": "placement",
-    "guard": "guards.block",
-    "namespace": "placement",
-    "to_device": "placement",
-    "to_host": "placement",
+    "CheckFailed": "core.errors",
+    "NotVerified": "api.check",
+    "accelerator": "api.placement",
+    "allow_scalar": "hooking.recorder",
+    "check": "api.check",
+    "custom_vjp": "api.custom_vjp",
+    "device_of": "api.placement",
+    "guard": "api.guard",
+    "namespace": "api.placement",
+    "to_device": "api.placement",
+    "to_host": "api.placement",
 }
 
 

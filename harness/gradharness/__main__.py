@@ -1,5 +1,5 @@
 import sys
 
-from gradharness.cli import main
+from gradharness.cli.main import main
 
 sys.exit(main())

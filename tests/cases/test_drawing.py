@@ -7,7 +7,7 @@ import pytest
 from gradharness.cases.drawing import leaf_of
 from gradharness.cases.inputs import ArraySpec
 from gradharness.cases.parts import Pattern
-from gradharness.fuzz.values import patterned
+from gradharness.suite.fuzz.values import patterned
 
 
 def test_draws_are_standard_normal_and_depend_on_the_seed_and_the_path():

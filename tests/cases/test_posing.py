@@ -11,9 +11,9 @@ from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_file
 from gradharness.cases.posing import pose
 from gradharness.cases.sides import surroundings
-from gradharness.observe import RunFailed, evaluate
-from gradharness.runner import run
-from gradharness.sites import raising_site
+from gradharness.checks.runner import run
+from gradharness.core.source_lines import raising_site
+from gradharness.run.observe import RunFailed, evaluate
 
 HEAD = "title: t\ndims: {n: 3}\ninputs: {x: {shape: [n]}}\n"
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from gradharness import CheckFailed, NotVerified, check, custom_vjp
-from gradharness.dtypes import round_to
-from gradharness.leaves import Leaf
-from gradharness.problem import Function, Policy, Problem
-from gradharness.runner import run
+from gradharness.checks.runner import run
+from gradharness.core.dtypes import round_to
+from gradharness.core.leaves import Leaf
+from gradharness.run.problem import Function, Policy, Problem
 
 
 def result_of(f, *args, **keywords):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradharness.backends import get_backend
-from gradharness.problem import Expectation, Tolerance
+from gradharness.run.problem import Expectation, Tolerance
 from tests.checks.numeric import failed, leaf, normal, said, solve, with_rule
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from gradharness import custom_vjp
 from gradharness.backends import get_backend
-from gradharness.problem import Expectation, Tolerance
+from gradharness.run.problem import Expectation, Tolerance
 from tests.checks.numeric import failed, leaf, normal, said, solve, with_rule
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from gradharness.cases.loading import load_file
 from gradharness.cases.posing import pose
-from gradharness.runner import run
+from gradharness.checks.runner import run
 
 pytestmark = pytest.mark.gpu
 

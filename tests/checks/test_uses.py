@@ -3,7 +3,7 @@
 import pytest
 
 from gradharness.backends import get_backend
-from gradharness.names import GUARDS
+from gradharness.core.names import GUARDS
 from tests.checks.numeric import failed, leaf, normal, said, solve, with_rule
 
 pytestmark = pytest.mark.gpu

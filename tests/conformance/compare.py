@@ -11,7 +11,7 @@ import warnings
 
 from gradharness import guard
 from gradharness.backends import get_backend
-from gradharness.names import GUARDS
+from gradharness.core.names import GUARDS
 from tests.conformance import scopes, truth
 from tests.conformance.catalogue import FILES_OF, expressions
 

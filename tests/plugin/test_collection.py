@@ -74,7 +74,7 @@ def test_the_plugin_is_inert_in_a_project_that_does_not_use_it(project):
         "import sys, harness\n"
         "def test_own():\n"
         "    assert harness.OURS\n"
-        "    assert not {'numpy', 'pydantic', 'gradharness.runner'} & set(sys.modules)\n",
+        "    assert not {'numpy', 'pydantic', 'gradharness.checks.runner'} & set(sys.modules)\n",
     )
     finished = project.pytest("--device=x", "-q")
     assert finished.code == 0, finished.output

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradharness import sharing
-from gradharness.names import BACKENDS
+from gradharness.core.names import BACKENDS
 from gradharness.plugin.scheduling import BackendScheduling
+from gradharness.suite import worker_resources as sharing
 
 
 class Worker:

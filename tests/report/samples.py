@@ -1,6 +1,6 @@
 """Hand-made results for the report's tests."""
 
-from gradharness.results import CaseInfo, Environment, Finding, Result, Run
+from gradharness.core.results import CaseInfo, Environment, Finding, Result, Run
 
 CASE_TEXT = """\
 title: A square

@@ -1,13 +1,13 @@
 import pytest
 
-from gradharness.cli import main
+from gradharness.cli.main import main
+from gradharness.core.results import Shard
 from gradharness.report.journal import Journal
 from gradharness.report.matrix import Column, address, lay_out, spokesman
 from gradharness.report.merge import merge
 from gradharness.report.publish import publish
 from gradharness.report.storage import load_run
 from gradharness.report.verdict import verdict_of
-from gradharness.results import Shard
 from tests.report.samples import case_info, environment, result, run
 
 GPU = environment(gpu="NVIDIA H100")

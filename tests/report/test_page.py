@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gradharness.results import (
+from gradharness.core.results import (
     ArrayInfo,
     DriverCounts,
     ErrorMap,

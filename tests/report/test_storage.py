@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradharness.core.results import ErrorMap, Finding, Result
 from gradharness.report.journal import JOURNAL, Journal, read_journal
 from gradharness.report.publish import publish
 from gradharness.report.storage import from_plain, load_run, to_plain, write_atomically
-from gradharness.results import ErrorMap, Finding, Result
 from tests.report.samples import case_info, environment, result, run
 
 MINIMAL = {

@@ -1,6 +1,6 @@
+from gradharness.core.results import Finding
 from gradharness.report.baseline import compare
 from gradharness.report.summary import render_summary
-from gradharness.results import Finding
 from tests.report.samples import result, run
 
 

@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from typing import Any, cast
 
 from gradharness.backends.protocol import Backend
-from gradharness.errors import Unavailable
-from gradharness.names import BACKENDS, DEVICE_CHOICES, BackendName, DeviceChoice
-from gradharness.once import once
-from gradharness.trees import flatten
+from gradharness.core.errors import Unavailable
+from gradharness.core.names import BACKENDS, DEVICE_CHOICES, BackendName, DeviceChoice
+from gradharness.core.once import once
+from gradharness.core.trees import flatten
 
 # Each package has `has_gpu()`, `create(device)` and `DIALECT`, a `trees.Dialect` that claims only
 # what is surely its own: a NumPy array is claimed by NumPy alone.

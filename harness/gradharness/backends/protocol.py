@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from gradharness.dtypes import HostArray
-from gradharness.leaves import PLAIN_VIEW, Leaf, View
-from gradharness.names import BackendName, Device, Layout, Phase, Place
-from gradharness.results import ArrayInfo
-from gradharness.sites import Site, user_site
-from gradharness.trees import Array, Node
+from gradharness.core.dtypes import HostArray
+from gradharness.core.leaves import PLAIN_VIEW, Leaf, View
+from gradharness.core.names import BackendName, Device, Layout, Phase, Place
+from gradharness.core.results import ArrayInfo
+from gradharness.core.source_lines import Site, user_site
+from gradharness.core.trees import Array, Node
+from gradharness.hooking.recorder import Recorder
 
 Arrays: TypeAlias = Sequence[Array]
 Cotangents: TypeAlias = Sequence[Array | None]  # None stands for zero
@@ -34,6 +35,15 @@ class Partial:
     def __call__(self, primals: Arrays) -> Arrays:
         new, pairs = iter(primals), zip(self.arrays, self.varying, strict=True)
         return self.f([next(new) if varies else array for array, varies in pairs])
+
+
+@dataclass(frozen=True)
+class Canary:
+    """A deliberate offence that one family of hooks must report."""
+
+    hooks: str  # completes "the hooks on ...", as in "hand-written rules"
+    trip: Callable[[], object]
+    fired: Callable[[Recorder], bool]
 
 
 class Backend(ABC):
@@ -162,7 +172,15 @@ class Backend(ABC):
 
     @abstractmethod
     def hooks(self) -> AbstractContextManager[None]:
-        """While entered, every thread reports its events and rules to `guards.recorder`."""
+        """While entered, every thread reports its events and rules to `hooking.recorder`."""
+
+    def canaries(self) -> Iterable[Canary]:
+        """Return a canary for each family of hooks that this device uses, "cpu" included.
+
+        Each is tripped once per process, inside `hooks()` unless the device is "cpu". It must work
+        whatever mode the user's code has put the framework in, and leave no trace.
+        """
+        return ()
 
     @abstractmethod
     def synchronize(self, arrays: Cotangents = ()) -> None:

@@ -21,7 +21,7 @@ from gradharness.cases.inputs import (
     StructSpec,
 )
 from gradharness.cases.sizes import resolve
-from gradharness.trees import Array, Flat
+from gradharness.core.trees import Array, Flat
 
 Builder: TypeAlias = Callable[[Mapping[str, Array]], Any]  # from the arrays, by path
 

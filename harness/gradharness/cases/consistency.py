@@ -10,7 +10,7 @@ from gradharness.cases.inputs import ArraySpec, sizes_in, walk
 from gradharness.cases.parts import code_for
 from gradharness.cases.schema import Case
 from gradharness.cases.sizes import dims_in
-from gradharness.names import OPT_IN
+from gradharness.core.names import OPT_IN
 
 _LARGEST = {
     "float16": 65504.0,

@@ -8,8 +8,8 @@ import numpy as np
 
 from gradharness.cases.errors import Fault
 from gradharness.cases.inputs import ArraySpec
-from gradharness.dtypes import HostArray, epsilon, is_complex, round_to, widest
-from gradharness.leaves import Leaf
+from gradharness.core.dtypes import HostArray, epsilon, is_complex, round_to, widest
+from gradharness.core.leaves import Leaf
 
 
 def leaf_of(path: str, spec: ArraySpec, dims: Mapping[str, int], seed: int) -> Leaf:

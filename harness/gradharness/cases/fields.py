@@ -19,9 +19,9 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, core_schema
 
-from gradharness import names
 from gradharness.cases.errors import Fault, shown, unknown
 from gradharness.cases.sizes import identifier
+from gradharness.core import names
 
 T = TypeVar("T")
 

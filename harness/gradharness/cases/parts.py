@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
-from gradharness import names
 from gradharness.cases import limits
 from gradharness.cases.errors import Fault, shown
 from gradharness.cases.fields import (
@@ -29,6 +28,7 @@ from gradharness.cases.fields import (
 )
 from gradharness.cases.inputs import Dim
 from gradharness.cases.snippets import Snippet
+from gradharness.core import names
 
 Pattern: TypeAlias = Literal[
     "random", "zeros", "ties", "whole", "negative", "positive", "small", "large"

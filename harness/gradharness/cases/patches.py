@@ -7,8 +7,8 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from gradharness.backends import created
-from gradharness.names import BACKENDS
-from gradharness.sites import is_users
+from gradharness.core.names import BACKENDS
+from gradharness.core.source_lines import is_users
 
 T = TypeVar("T")
 _ABSENT = object()

@@ -10,7 +10,6 @@ import numpy as np
 
 from gradharness.backends import get_backend
 from gradharness.backends.protocol import Backend
-from gradharness.capture import capture
 from gradharness.cases import literals
 from gradharness.cases.consistency import fits
 from gradharness.cases.drawing import leaf_of
@@ -19,12 +18,14 @@ from gradharness.cases.inputs import ArraySpec, ModuleSpec, StructSpec, walk
 from gradharness.cases.modules import publish_source
 from gradharness.cases.schema import Case
 from gradharness.cases.sides import Side, snippets_on
-from gradharness.dtypes import HostArray
-from gradharness.errors import Unsupported
-from gradharness.leaves import Leaf
-from gradharness.observe import RunFailed, evaluate
-from gradharness.problem import Expectation, Function, Policy, Problem, Tolerance
-from gradharness.trees import Flat
+from gradharness.core.dtypes import HostArray
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
+from gradharness.core.trees import Flat
+from gradharness.oracle.thresholds import Tolerance
+from gradharness.run.capture import capture
+from gradharness.run.observe import RunFailed, evaluate
+from gradharness.run.problem import Expectation, Function, Policy, Problem
 
 _ROOM_TO_GROW = 32  # the size that a dim with no `max` may reach when its scaling is measured
 _FRAMES_KEPT = 8

@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, InstanceOf
 from pydantic.json_schema import SkipJsonSchema
 
-from gradharness import names
 from gradharness.cases.fields import (
     Amount,
     BackendName,
@@ -40,7 +39,8 @@ from gradharness.cases.parts import (
     code_for,
 )
 from gradharness.cases.sizes import dims_in
-from gradharness.results import CaseInfo
+from gradharness.core import names
+from gradharness.core.results import CaseInfo
 
 
 class Case(Rules):

@@ -12,12 +12,12 @@ from gradharness.cases.inputs import NAMED_CONTAINERS, SEQUENCES, ModuleSpec, St
 from gradharness.cases.parts import code_for
 from gradharness.cases.schema import Case
 from gradharness.cases.snippets import Snippet
-from gradharness.dtypes import WIDE
-from gradharness.guards.recorder import quiet
-from gradharness.observe import blaming, evaluating, seeded
-from gradharness.problem import Function
-from gradharness.sites import Site, definition_site
-from gradharness.trees import Flat, flatten
+from gradharness.core.dtypes import WIDE
+from gradharness.core.source_lines import Site, definition_site
+from gradharness.core.trees import Flat, flatten
+from gradharness.hooking.recorder import quiet
+from gradharness.run.observe import blaming, evaluating, seeded
+from gradharness.run.problem import Function
 
 
 def surroundings(case: Case, backend: Backend, seed: int) -> AbstractContextManager[None]:

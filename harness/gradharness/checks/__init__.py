@@ -23,10 +23,10 @@ from gradharness.checks import (
     value,
 )
 from gradharness.checks.shared.branches import finished_branches
-from gradharness.findings import introduced
-from gradharness.names import CheckName
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.core.findings import introduced
+from gradharness.core.names import CheckName
+from gradharness.core.results import Finding, Remark
+from gradharness.run.trial import Trial
 
 Check: TypeAlias = Callable[[Trial], Iterable[Finding | Remark]]
 

@@ -14,12 +14,12 @@ from gradharness.checks.shared.derived import gradients_of
 from gradharness.checks.shared.nearby import another
 from gradharness.checks.shared.runs import tried_alone, tries_rules, values
 from gradharness.checks.shared.variants import departures
-from gradharness.guards.recorder import quiet
-from gradharness.leaves import Leaf
-from gradharness.observe import RunFailed, blaming, evaluating, observe
+from gradharness.core.leaves import Leaf
+from gradharness.core.results import Finding, Remark
+from gradharness.hooking.recorder import quiet
 from gradharness.oracle.rounding import Values
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.run.observe import RunFailed, blaming, evaluating, observe
+from gradharness.run.trial import Trial
 
 _NO_LEAF = "<none>"
 _Run: TypeAlias = Callable[[Trial, Sequence[Leaf], Mapping[str, Leaf]], tuple[Values, Values]]

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from gradharness import cotangents
 from gradharness.checks.shared.runs import values
 from gradharness.checks.shared.variants import departures
-from gradharness.observe import observe
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.core.results import Finding, Remark
+from gradharness.run import cotangents
+from gradharness.run.observe import observe
+from gradharness.run.trial import Trial
 
 
 def compiled(trial: Trial) -> Iterator[Finding | Remark]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from gradharness.findings import finding, introduced
-from gradharness.names import CheckName
-from gradharness.observe import RunFailed
-from gradharness.results import Finding
-from gradharness.sites import raising_site
-from gradharness.trial import Trial
+from gradharness.core.findings import fault_of, finding, introduced
+from gradharness.core.names import CheckName
+from gradharness.core.results import Finding
+from gradharness.core.source_lines import raising_site
+from gradharness.run.observe import RunFailed
+from gradharness.run.trial import Trial
 
 _MESSAGE_LIMIT = 2000
 
@@ -46,7 +46,7 @@ def as_finding(check: CheckName, failure: RunFailed, trial: Trial) -> Finding:
     if len(message) > _MESSAGE_LIMIT:
         message = message[:_MESSAGE_LIMIT] + " ..."
     site = raising_site(failure.error) or trial.problem.subject.site
-    return finding(check, failure.phase, message, site)
+    return finding(check, failure.phase, message, site, fault=fault_of(failure))
 
 
 def raised_under(check: CheckName, how: str, failure: RunFailed, trial: Trial) -> Finding:

@@ -8,13 +8,13 @@ from gradharness.checks.shared.agreement import LEAVES_NAMED
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.reference import differences, reference
 from gradharness.checks.shared.runs import every_run, own_outputs, same_shapes, shared, values
-from gradharness.dtypes import HostArray, round_to
-from gradharness.observe import Observation
+from gradharness.core.dtypes import HostArray, round_to
+from gradharness.core.results import Finding, Remark
 from gradharness.oracle.locate import is_smooth, only
 from gradharness.oracle.rounding import Mismatch
 from gradharness.oracle.wording import element, error_map, worst_index
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.run.observe import Observation
+from gradharness.run.trial import Trial
 
 
 @shared

@@ -23,16 +23,16 @@ from gradharness.checks.shared.runs import (
     values,
     widened,
 )
-from gradharness.errors import Unsupported
-from gradharness.leaves import Leaf
-from gradharness.observe import Fetched, RunFailed
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
+from gradharness.core.results import Finding, Remark, Status
+from gradharness.hooking.cotangent_match import mismatches
 from gradharness.oracle.coordinates import Vector
 from gradharness.oracle.rounding import Mismatch, Values, magnitude, mismatch, ulps
 from gradharness.oracle.rounds import COARSEST
 from gradharness.oracle.surface import Slope, dot, norm
-from gradharness.results import Finding, Remark, Status
-from gradharness.spaces import mismatches
-from gradharness.trial import Trial
+from gradharness.run.observe import Fetched, RunFailed
+from gradharness.run.trial import Trial
 
 _LEAVES_TOLD_APART = 8
 

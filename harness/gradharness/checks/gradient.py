@@ -28,12 +28,12 @@ from gradharness.checks.shared.runs import (
 )
 from gradharness.checks.shared.uses import in_other_uses
 from gradharness.checks.shared.verdicts import KINK, Examination
-from gradharness.cotangents import CONSTANT, ONES, Kind, constant
-from gradharness.observe import Observation, RunFailed, observe
+from gradharness.core.results import Finding, Remark
 from gradharness.oracle.comparison import Comparison
 from gradharness.oracle.rounding import Mismatch, Values
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.run.cotangents import CONSTANT, ONES, Kind, constant
+from gradharness.run.observe import Observation, RunFailed, observe
+from gradharness.run.trial import Trial
 
 _MISSHAPEN = "a gradient does not have its input's shape"
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from gradharness.checks.errors import raised
-from gradharness.guards.allowances import judge
-from gradharness.names import GuardName
-from gradharness.results import NOT_AUDITED, Finding, Remark
-from gradharness.trial import Trial
+from gradharness.core.findings import unaudited
+from gradharness.core.names import GuardName
+from gradharness.core.results import Finding, Remark
+from gradharness.run.allowances import judge
+from gradharness.run.trial import Trial
 
 
 def within_allowance(guard: GuardName, trial: Trial) -> Iterator[Finding | Remark]:
@@ -22,5 +23,5 @@ def within_allowance(guard: GuardName, trial: Trial) -> Iterator[Finding | Remar
 def host_read(trial: Trial) -> Iterator[Finding | Remark]:
     yield from raised("host_read", trial)
     if trial.recorder.unaudited:
-        yield Remark("host_read", "note", f"{NOT_AUDITED}: {trial.recorder.unaudited}")
+        yield unaudited(trial.recorder.unaudited)
     yield from within_allowance("host_read", trial)

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from gradharness import cotangents
 from gradharness.checks.errors import raised_under
 from gradharness.checks.repeatable import reproductions, unrepeatable
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.runs import identical, pull_back, pulled, values
 from gradharness.checks.shared.variants import departures
-from gradharness.dtypes import is_complex
-from gradharness.leaves import ALIGNED, PLAIN_VIEW, Leaf, View
-from gradharness.names import Layout
-from gradharness.observe import RunFailed
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.core.dtypes import is_complex
+from gradharness.core.leaves import ALIGNED, PLAIN_VIEW, Leaf, View
+from gradharness.core.names import Layout
+from gradharness.core.results import Finding, Remark
+from gradharness.run import cotangents
+from gradharness.run.observe import RunFailed
+from gradharness.run.trial import Trial
 
 _Form: TypeAlias = Literal[Layout, "sliced", "conjugated"]
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.branches import finished_branches
 from gradharness.checks.shared.runs import every_run, pull_back
-from gradharness.findings import finding, introduced
-from gradharness.observe import Observation
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
-from gradharness.writes import Role
+from gradharness.core.findings import finding, introduced
+from gradharness.core.results import Finding, Remark
+from gradharness.hooking.write_detection import Role
+from gradharness.run.observe import Observation
+from gradharness.run.trial import Trial
 
 _IN_WORDS: dict[Role, str] = {
     "input": "the input {}",

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from gradharness.checks.errors import raised
-from gradharness.names import CheckName
-from gradharness.results import Finding, Remark
-from gradharness.spaces import mismatches
-from gradharness.trial import Trial
+from gradharness.core.names import CheckName
+from gradharness.core.results import Finding, Remark
+from gradharness.hooking.cotangent_match import mismatches
+from gradharness.run.trial import Trial
 
 
 def device(trial: Trial) -> Iterator[Finding | Remark]:

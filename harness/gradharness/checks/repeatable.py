@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gradharness import cotangents
 from gradharness.checks.shared.agreement import findings
 from gradharness.checks.shared.blame import blame_rule
 from gradharness.checks.shared.runs import (
@@ -17,14 +16,15 @@ from gradharness.checks.shared.runs import (
     values,
 )
 from gradharness.checks.shared.wide import is_exact_in_float64, wide_leaves
-from gradharness.errors import Unsupported
-from gradharness.names import CheckName, Phase
-from gradharness.observe import Observation, RunFailed, observe
+from gradharness.core.errors import Unsupported
+from gradharness.core.names import CheckName, Phase
+from gradharness.core.results import Finding, Remark
 from gradharness.oracle.comparison import Standard, compare, within
 from gradharness.oracle.rounding import Values, magnitude, precision_of
 from gradharness.oracle.surface import FLOAT64
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.run import cotangents
+from gradharness.run.observe import Observation, RunFailed, observe
+from gradharness.run.trial import Trial
 
 Reading = Callable[[Observation], Values]
 

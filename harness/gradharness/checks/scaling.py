@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from gradharness.backends.protocol import Arrays
-from gradharness.findings import finding
-from gradharness.guards.recorder import quiet
-from gradharness.names import Phase
-from gradharness.observe import RunFailed, blaming, evaluating, with_fixed_leaves
-from gradharness.problem import Problem
-from gradharness.results import Finding, Growth, Remark
-from gradharness.sites import Site
-from gradharness.trial import Trial
+from gradharness.core.findings import finding
+from gradharness.core.names import Phase
+from gradharness.core.results import Finding, Growth, Remark
+from gradharness.core.source_lines import Site
+from gradharness.hooking.recorder import quiet
+from gradharness.run.observe import RunFailed, blaming, evaluating, with_fixed_leaves
+from gradharness.run.problem import Problem
+from gradharness.run.trial import Trial
 
 # Doubling a size adds a fixed number of operations to a tree reduction, and twice as many each
 # time to a loop. Tiny sizes are avoided, since frameworks special-case them.

@@ -23,12 +23,12 @@ from gradharness.checks.shared.runs import (
     tries_rules,
     unwatched,
 )
-from gradharness.errors import Unsupported
-from gradharness.leaves import Leaf
-from gradharness.observe import RunFailed
-from gradharness.problem import Expectation, Function, Problem
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
+from gradharness.core.results import Finding, Remark
+from gradharness.run.observe import RunFailed
+from gradharness.run.problem import Expectation, Function, Problem
+from gradharness.run.trial import Trial
 
 
 def second_order(trial: Trial) -> Iterator[Finding | Remark]:

@@ -10,11 +10,11 @@ from gradharness.checks.shared.agreement import compare_outputs, digits_lost, fi
 from gradharness.checks.shared.expectation import against_expectation
 from gradharness.checks.shared.reference import WAY_OUT, reference
 from gradharness.checks.shared.runs import identical, is_wide, own_outputs, same_shapes, values
-from gradharness.errors import Unsupported
-from gradharness.observe import Fetched, RunFailed, evaluate
+from gradharness.core.errors import Unsupported
+from gradharness.core.results import Finding, Remark
 from gradharness.oracle.rounding import Mismatch, Values
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.run.observe import Fetched, RunFailed, evaluate
+from gradharness.run.trial import Trial
 
 
 def value(trial: Trial) -> Iterator[Finding | Remark]:

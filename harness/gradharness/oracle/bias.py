@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradharness.dtypes import HostArray
+from gradharness.core.dtypes import HostArray
 from gradharness.oracle.rounding import (
     Mismatch,
     Probe,

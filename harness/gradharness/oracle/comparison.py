@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradharness.dtypes import HostArray
+from gradharness.core.dtypes import HostArray
 from gradharness.oracle.bias import biases
 from gradharness.oracle.rounding import (
     Mismatch,
@@ -22,7 +22,7 @@ from gradharness.oracle.rounding import (
     underflow,
 )
 from gradharness.oracle.surface import BFLOAT16, FLOAT32, FLOAT64, TF32
-from gradharness.problem import Tolerance
+from gradharness.oracle.thresholds import Tolerance
 
 _SATURATED = 3e-8  # 1 - tanh(x) ** 2 is zero in float32, and too small for float64 to show noise.
 _LOST = 1e-2  # of the largest element

@@ -12,8 +12,8 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from gradharness.dtypes import HostArray, is_complex, round_to
-from gradharness.leaves import Leaf
+from gradharness.core.dtypes import HostArray, is_complex, round_to
+from gradharness.core.leaves import Leaf
 
 Vector: TypeAlias = npt.NDArray[np.float64]
 Mask: TypeAlias = npt.NDArray[np.bool_]

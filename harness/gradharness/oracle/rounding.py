@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gradharness.dtypes import HostArray, epsilon, is_inexact
-from gradharness.leaves import Leaf
+from gradharness.core.dtypes import HostArray, epsilon, is_inexact
+from gradharness.core.leaves import Leaf
 from gradharness.oracle.coordinates import Coordinates, Vector
 from gradharness.oracle.surface import FLOAT64, random_direction
 

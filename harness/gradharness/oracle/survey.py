@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradharness.leaves import Leaf
+from gradharness.core.leaves import Leaf
 from gradharness.oracle.coordinates import Coordinates, Index, Vector
 from gradharness.oracle.locate import only, worst_coordinate
 from gradharness.oracle.rounding import Mismatch

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gradharness.dtypes import HostArray
+from gradharness.core.dtypes import HostArray
+from gradharness.core.results import ErrorMap
 from gradharness.oracle.coordinates import Index
 from gradharness.oracle.rounding import Mismatch
-from gradharness.results import ErrorMap
 
 _MAP_SIDE = 24
 _LARGEST_EXCESS = 1e30  # JSON has no infinity.

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gradharness.items import as_caught
+from gradharness.core.results import CaseInfo, Result
 from gradharness.plugin.messages import Autopsy
-from gradharness.results import CaseInfo, Result
+from gradharness.suite.items import as_caught
 
 _TAKE_FILE = """
 import os

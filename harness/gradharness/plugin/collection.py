@@ -9,19 +9,19 @@ from typing import Any
 
 import pytest
 
-from gradharness.cases.errors import CaseError
-from gradharness.catalogue import Catalogue
-from gradharness.discovery import (
+from gradharness.cases.catalogue import Catalogue
+from gradharness.cases.discovery import (
     bundled_cases,
     bundled_notice,
     is_case_file,
     may_hold_cases,
     shown_path,
 )
-from gradharness.items import items_of
+from gradharness.cases.errors import CaseError
 from gradharness.plugin import options, sharding
 from gradharness.plugin.loading import collector_paused
 from gradharness.plugin.nodes import BrokenCase, CaseItem
+from gradharness.suite.items import items_of
 
 
 class Collection:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from gradharness.core.results import CaseInfo, Environment, Result
 from gradharness.report.storage import from_plain, to_plain
 from gradharness.report.text import explain, headline
-from gradharness.results import CaseInfo, Environment, Result
 
 _MESSAGE, _PROBLEM, _OUTCOME = "grad_message", "grad_problem", "grad_outcome"
 

@@ -12,17 +12,17 @@ from typing import Any
 import pytest
 
 from gradharness.backends.protocol import Backend
+from gradharness.cases.discovery import bundled_cases, shown_path
 from gradharness.cases.errors import CaseError
-from gradharness.discovery import bundled_cases, shown_path
-from gradharness.errors import Unavailable
-from gradharness.findings import error_result
-from gradharness.items import Item, judge, run_item, skipped_result
+from gradharness.core.errors import Unavailable
+from gradharness.core.findings import error_result
+from gradharness.core.results import NOWHERE, CaseInfo, Result
+from gradharness.core.source_lines import Site, raising_site
 from gradharness.plugin import options
 from gradharness.plugin.loading import load_backend
 from gradharness.plugin.watchdog import TimedOut, Watchdog
 from gradharness.report.paths import with_shown_paths
-from gradharness.results import NOWHERE, CaseInfo, Result
-from gradharness.sites import Site, raising_site
+from gradharness.suite.items import Item, judge, run_item, skipped_result
 
 _FRAMES_SHOWN = 12
 _NO_CATCH = (
@@ -95,7 +95,7 @@ class CaseItem(pytest.Item):
         except Exception:  # The runner has dealt with everything that the case raised.
             trace = traceback.format_exc(limit=-_FRAMES_SHOWN)
             fault = f"a fault in gradharness itself:\n{trace}"
-            result = error_result(self.backend.name, self.backend.device, fault, None)
+            result = error_result(self.backend.name, self.backend.device, fault, None, "harness")
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # such as asyncio's CancelledError

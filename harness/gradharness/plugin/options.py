@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
-from gradharness.names import BACKENDS, DEVICE_CHOICES
-from gradharness.settings import Settings
+from gradharness.core.names import BACKENDS, DEVICE_CHOICES
+from gradharness.suite.settings import Settings
 
 
 def _backends(text: str) -> list[str]:

@@ -8,18 +8,18 @@ from typing import Any
 
 import pytest
 
-from gradharness.discovery import is_case_file, shown_path
-from gradharness.environment import describe_environment
+from gradharness.cases.discovery import is_case_file, shown_path
+from gradharness.core.results import CaseInfo, Environment, Result, Run
 from gradharness.plugin import messages, options, sharding
 from gradharness.plugin.autopsy import post_mortem
 from gradharness.plugin.messages import Message
 from gradharness.report.baseline import compare
+from gradharness.report.environment import describe_environment
 from gradharness.report.journal import Journal
 from gradharness.report.paths import with_shrunk_case_saved
 from gradharness.report.publish import publish
 from gradharness.report.storage import PAGE, load_run
 from gradharness.report.verdict import verdict_of
-from gradharness.results import NOT_AUDITED, CaseInfo, Environment, Result, Run
 
 _ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _SKIP_REASONS_SHOWN = 8
@@ -189,5 +189,5 @@ def _notices(results: list[Result]) -> list[str]:
         notices.append(
             f"{len(skipped) - _SKIP_REASONS_SHOWN} more reasons to skip are in the report"
         )
-    remarks = {remark.message for result in results for remark in result.remarks}
-    return notices + sorted(message for message in remarks if message.startswith(NOT_AUDITED))
+    remarks = {r.message for result in results for r in result.remarks if r.topic == "unaudited"}
+    return notices + sorted(remarks)

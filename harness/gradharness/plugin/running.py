@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from gradharness.backends.protocol import Backend
-from gradharness.environment import describe_environment
-from gradharness.leaves import Leaf
+from gradharness.core.leaves import Leaf
+from gradharness.core.results import Result
 from gradharness.plugin import messages, options
 from gradharness.plugin.messages import Autopsy, Message
 from gradharness.plugin.nodes import WATCHDOG, BrokenCase, CaseItem
 from gradharness.plugin.watchdog import Watchdog
-from gradharness.results import Result
+from gradharness.report.environment import describe_environment
 
 _POISONED = "the CUDA context is lost, as after a device-side assert"
 

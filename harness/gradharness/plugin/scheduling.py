@@ -8,7 +8,7 @@ from typing import Any
 
 from xdist.scheduler import LoadScheduling
 
-from gradharness.names import BACKENDS
+from gradharness.core.names import BACKENDS
 
 _BACKEND_IN_ID = re.compile(rf"\[({'|'.join(BACKENDS)})[-\]]")
 _GROUPS = ("", *BACKENDS)  # the first is for tests that name no backend

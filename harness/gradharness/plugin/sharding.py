@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
+from gradharness.core.results import Shard
 from gradharness.plugin import options
 from gradharness.plugin.nodes import CaseItem
-from gradharness.results import Shard
-from gradharness.settings import Settings
+from gradharness.suite.settings import Settings
 
 _DEALT = pytest.StashKey[str]()
 _DEALT_BY_WORKER = "grad_dealt"

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from gradharness.sharing import take_share
+from gradharness.suite.worker_resources import take_share
 
 _RESTARTS = 1000  # xdist gives up after a few crashes, but each case may crash on each backend
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
+from gradharness.core.results import Environment, Outcome, Result, Run
 from gradharness.report.verdict import failed_checks, gravity, item_name
-from gradharness.results import Environment, Outcome, Result, Run
 
 # "changed" is any other move, such as from passed to skipped, or from failed to known.
 ChangeKind: TypeAlias = Literal["regressed", "fixed", "changed", "new", "gone"]

@@ -5,8 +5,8 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from gradharness.core.results import CaseInfo, Environment, Result, Run
 from gradharness.report.storage import PAGE, RESULTS, SUMMARY, from_plain, run_from_plain, to_plain
-from gradharness.results import CaseInfo, Environment, Result, Run
 
 JOURNAL = "journal.jsonl"
 

@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from markupsafe import Markup, escape
 
+from gradharness.core.results import Outcome
 from gradharness.report.verdict import MARKS
-from gradharness.results import Outcome
 
 Content: TypeAlias = "str | Iterable[Content] | None"
 

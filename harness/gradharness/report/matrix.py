@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeVar, get_args
 
-from gradharness.names import BACKENDS
+from gradharness.core.names import BACKENDS
+from gradharness.core.results import NOWHERE, CaseInfo, Kind, Result, Run
 from gradharness.report.verdict import FAILING, failed_checks, gravity, item_name
-from gradharness.results import NOWHERE, CaseInfo, Kind, Result, Run
 
 K = TypeVar("K", bound=Hashable)
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradharness.core.results import NOWHERE, Environment, Result, Run, Shard
 from gradharness.report.verdict import gravity, item_name
-from gradharness.results import NOWHERE, Environment, Result, Run, Shard
 
 
 def merge(runs: Sequence[Run]) -> Run:

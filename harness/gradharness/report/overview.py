@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from markupsafe import Markup
 
-from gradharness.names import BACKENDS
+from gradharness.core.names import BACKENDS
+from gradharness.core.results import NOWHERE, Environment, Finding, Outcome, Result, Run
 from gradharness.report.baseline import Change, Comparison
 from gradharness.report.markup import Content, badge, tag
 from gradharness.report.matrix import Matrix, address, case_name, failing, grouped
 from gradharness.report.table import link_to
 from gradharness.report.verdict import Verdict, failed_checks, item_name
-from gradharness.results import NOWHERE, Environment, Finding, Outcome, Result, Run
 
 # The rest is a click away, in the matrix.
 _ENTRIES = 200

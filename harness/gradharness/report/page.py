@@ -9,8 +9,9 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from gradharness.advice import ADVICE
-from gradharness.names import BACKENDS
+from gradharness.core.names import BACKENDS
+from gradharness.core.results import Result, Run
+from gradharness.report.advice import ADVICE
 from gradharness.report.baseline import Change, Comparison
 from gradharness.report.markup import tag
 from gradharness.report.matrix import Matrix, Row, address, failing, lay_out
@@ -18,7 +19,6 @@ from gradharness.report.overview import render_header, render_overview
 from gradharness.report.storage import to_plain
 from gradharness.report.table import render_table
 from gradharness.report.verdict import MARKS, failed_checks, item_name, verdict_of
-from gradharness.results import Result, Run
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = ("dom.js", "charts.js", "detail.js", "filters.js", "main.js")

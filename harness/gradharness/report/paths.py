@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from gradharness.discovery import GENERATED, shown_path
+from gradharness.cases.discovery import GENERATED, shown_path
+from gradharness.core.results import Event, Finding, Result
 from gradharness.report.storage import write_atomically
-from gradharness.results import Event, Finding, Result
 
 _Located = TypeVar("_Located", Finding, Event)
 

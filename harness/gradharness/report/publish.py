@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+from gradharness.core.results import Run
 from gradharness.report.baseline import compare
 from gradharness.report.page import render_page
 from gradharness.report.storage import PAGE, RESULTS, SUMMARY, to_plain, write_atomically
 from gradharness.report.summary import render_summary
-from gradharness.results import Run
 
 
 def publish(run: Run, directory: Path, baseline: Run | None = None) -> None:

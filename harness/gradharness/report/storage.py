@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from gradharness.results import Run
+from gradharness.core.results import Run
 
 RESULTS, PAGE, SUMMARY = "results.json", "index.html", "summary.md"
 

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from gradharness.core.results import Environment, Result, Run
 from gradharness.report.baseline import Comparison
 from gradharness.report.verdict import FAILING, MARKS, failed_checks, item_name, verdict_of
-from gradharness.results import Environment, Result, Run
 
 # GitHub drops a summary of more than 1 MiB.
 _ROWS = 50

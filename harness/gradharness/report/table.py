@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
+from gradharness.core.results import NOWHERE, Result
 from gradharness.report.baseline import KINDS, Change
 from gradharness.report.markup import badge, tag
 from gradharness.report.matrix import Column, Matrix, Row, address, failing, spokesman
 from gradharness.report.verdict import MARKS, counted, failed_checks
-from gradharness.results import NOWHERE, Result
 
 DEVICES = {"sim": "simulated", "cuda": "cuda GPU", "cpu": "cpu, no guards", NOWHERE: "not run"}
 _BLOCK = 25  # rows; in a long report, the browser lays out only the blocks in view

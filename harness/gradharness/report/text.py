@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from gradharness.advice import ADVICE
-from gradharness.results import Finding, LeafReport, Result
+from gradharness.core.results import Finding, LeafReport, Result
+from gradharness.report.advice import ADVICE
 
 _FINDINGS_PER_CHECK = 5
 _LEAVES = 20

@@ -1,11 +1,10 @@
 """What outcomes add up to. Only a whole run that verified something, and failed nothing, passes."""
 
-import re
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from gradharness.names import CHECK_NAMES, CheckName
-from gradharness.results import Finding, Outcome, Result, Run
+from gradharness.core.names import CHECK_NAMES, CheckName
+from gradharness.core.results import Finding, Outcome, Result, Run
 
 # Gravest first. The marks tell outcomes apart where colour cannot.
 MARKS: dict[Outcome, str] = {
@@ -18,9 +17,6 @@ MARKS: dict[Outcome, str] = {
 }
 FAILING: tuple[Outcome, ...] = ("failed", "fixed")
 
-_NO_EVIDENCE = re.compile(
-    r"\b(Import|ModuleNotFound|Syntax|Indentation|Tab)Error:|^a fault in gradharness"
-)
 _EXIT_CODES = {"passed": 0, "failed": 1, "unverified": 1, "incomplete": 2}  # pytest's
 
 
@@ -88,7 +84,7 @@ def failed_checks(result: Result) -> list[CheckName]:
 
 def is_no_evidence(finding: Finding) -> bool:
     """Whether it is an error that says nothing of the code under test, as a failed import is."""
-    return finding.check == "error" and _NO_EVIDENCE.search(finding.message) is not None
+    return finding.fault != "code"
 
 
 def item_name(result: Result) -> str:

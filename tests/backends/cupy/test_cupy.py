@@ -5,7 +5,7 @@ import pytest
 
 from gradharness import CheckFailed, check, custom_vjp, guard, namespace
 from gradharness.backends import get_backend
-from gradharness.errors import Unavailable
+from gradharness.core.errors import Unavailable
 
 cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.gpu

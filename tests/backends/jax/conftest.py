@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from gradharness.guards.allowances import tally
-from gradharness.guards.recorder import Recorder
-from gradharness.guards.watching import watching
+from gradharness.hooking.recorder import Recorder
+from gradharness.run.allowances import tally
+from gradharness.run.watching import watching
 
 
 @pytest.fixture

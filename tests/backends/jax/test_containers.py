@@ -3,7 +3,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from gradharness.trees import flatten
+from gradharness.core.trees import flatten
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 
 from gradharness import CheckFailed, check, device_of, guard
 from gradharness.backends import get_backend
-from gradharness.leaves import Leaf
+from gradharness.core.leaves import Leaf
 
 pytestmark = pytest.mark.gpu
 

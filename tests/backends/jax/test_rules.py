@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from gradharness import CheckFailed, check, custom_vjp
-from gradharness.errors import Unsupported
-from gradharness.results import Finding
+from gradharness.core.errors import Unsupported
+from gradharness.core.results import Finding
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,8 @@ from jax.interpreters import ad
 
 from gradharness import CheckFailed, check, custom_vjp, to_host
 from gradharness.backends.protocol import Partial
-from gradharness.guards.recorder import Recorder
-from gradharness.guards.watching import watching
+from gradharness.hooking.recorder import Recorder
+from gradharness.run.watching import watching
 
 pytestmark = pytest.mark.gpu
 

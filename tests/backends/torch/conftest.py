@@ -1,7 +1,7 @@
 import pytest
 
 from gradharness import guard
-from gradharness.names import GUARDS
+from gradharness.core.names import GUARDS
 
 
 @pytest.fixture

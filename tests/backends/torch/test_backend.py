@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from gradharness.dtypes import round_to
-from gradharness.leaves import Leaf
-from gradharness.names import DType, Layout
+from gradharness.core.dtypes import round_to
+from gradharness.core.leaves import Leaf
+from gradharness.core.names import DType, Layout
 
 pytestmark = pytest.mark.gpu
 

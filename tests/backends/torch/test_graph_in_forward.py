@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from gradharness.observe import RunFailed, evaluate
-from gradharness.problem import Function
+from gradharness.run.observe import RunFailed, evaluate
+from gradharness.run.problem import Function
 from tests.checks.numeric import failed, leaf, result_of, said
 
 pytestmark = pytest.mark.gpu

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from gradharness.backends.torch import DIALECT
-from gradharness.capture import capture
-from gradharness.trees import flatten
+from gradharness.core.trees import flatten
+from gradharness.run.capture import capture
 
 
 def zeroed(module):

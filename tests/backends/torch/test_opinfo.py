@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradharness import accelerator, guard
 from gradharness.backends import get_backend
-from gradharness.guards.arming import armed
-from gradharness.names import GUARDS
+from gradharness.core.names import GUARDS
+from gradharness.run.arming import armed
 
 EVERY = 1 if os.environ.get("GRADHARNESS_ALL_OPINFO") == "1" else 12
 SHARDS, SAMPLES = 8, 6

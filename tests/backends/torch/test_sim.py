@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradharness import accelerator
 from gradharness.backends import get_backend
-from gradharness.errors import Unsupported
+from gradharness.core.errors import Unsupported
 from tests.backends.torch.networks import NETWORKS, Transformer, training
 
 gpu = pytest.mark.gpu

@@ -4,7 +4,7 @@ from torch import nn
 
 from gradharness import CheckFailed, check, to_device, to_host
 from gradharness.backends.torch import DIALECT
-from gradharness.trees import flatten
+from gradharness.core.trees import flatten
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from gradharness import check, custom_vjp, to_host
-from gradharness.errors import Unsupported
+from gradharness.core.errors import Unsupported
 
 pytestmark = pytest.mark.gpu
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradharness.leaves import View
+from gradharness.core.leaves import View
 from tests.checks.numeric import failed, leaf, result_of, said, with_rule
 
 pytestmark = pytest.mark.gpu

@@ -10,11 +10,11 @@ from gradharness.backends.cupy import hooks
 from gradharness.backends.cupy.library import CUDA
 from gradharness.backends.cupy.tracing import dispatching
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
-from gradharness.backends.taped.backend import Dialect, TapeBackend
-from gradharness.errors import Unavailable
-from gradharness.names import Device
-from gradharness.sites import Site
-from gradharness.tape.interop import shared_namespaces
+from gradharness.backends.tape.backend import Dialect, TapeBackend
+from gradharness.backends.tape.interop import shared_namespaces
+from gradharness.core.errors import Unavailable
+from gradharness.core.names import Device
+from gradharness.core.source_lines import Site
 
 DIALECT = Dialect((CUDA,))
 

@@ -17,13 +17,13 @@ import cupy
 import numpy as np
 
 from gradharness.backends.cupy import tracing
-from gradharness.backends.taped.accesses import picks_one_element, report_indexing
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import record
-from gradharness.names import GuardName
-from gradharness.tape.libraries import HOST, Function, library_among, words
-from gradharness.tape.operations import Operation, current_site, report
-from gradharness.tape.operators import ARITHMETIC, UNARY
+from gradharness.backends.tape.accesses import picks_one_element, report_indexing
+from gradharness.backends.tape.libraries import HOST, Function, library_among, words
+from gradharness.backends.tape.operations import Operation, current_site, report
+from gradharness.backends.tape.operators import ARITHMETIC, UNARY
+from gradharness.core.names import GuardName
+from gradharness.hooking.patching import patched
+from gradharness.hooking.recorder import record
 
 _LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
 _WRAPPERS = ("array_api_compat._internal", tracing.__name__)  # with no name of their own

@@ -7,8 +7,8 @@ import array_api_compat.cupy as compat
 import cupy
 import numpy as np
 
-from gradharness.backends.taped.accesses import MIXED, unstack
-from gradharness.tape.libraries import Function, Library, attribute, standard, words
+from gradharness.backends.tape.accesses import MIXED, unstack
+from gradharness.backends.tape.libraries import Function, Library, attribute, standard, words
 
 _FROM_COMPAT = {"isin", "searchsorted", "vecdot"} | {
     f"linalg.{name}"

@@ -7,11 +7,10 @@ from typing import Any
 
 import cupy
 
-from gradharness.backends.shared import Shared
-from gradharness.guards.patching import patched
-from gradharness.tape import rules
-from gradharness.tape.libraries import Function, attribute, library_among
-from gradharness.tape.tracer import RULES, TAPE, plain
+from gradharness.backends.tape import rules
+from gradharness.backends.tape.libraries import Function, attribute, library_among
+from gradharness.backends.tape.tracer import RULES, TAPE, plain
+from gradharness.hooking.patching import SharedPatch, patched
 
 
 def _patches() -> Iterator[AbstractContextManager[None]]:
@@ -24,7 +23,7 @@ def _patches() -> Iterator[AbstractContextManager[None]]:
     yield patched(cupy, "get_array_module", _module_of_tracers)
 
 
-dispatching = Shared(_patches)
+dispatching = SharedPatch(_patches)
 
 
 @functools.cache

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, FlatRule, Pullback
-from gradharness.errors import Unsupported
-from gradharness.guards.recorder import quiet
-from gradharness.trees import Array
+from gradharness.core.errors import Unsupported
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import quiet
 
 
 class Differentiable(ABC):

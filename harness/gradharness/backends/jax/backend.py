@@ -28,12 +28,12 @@ from gradharness.backends.protocol import (
     Partial,
     Pullback,
 )
-from gradharness.dtypes import HostArray
-from gradharness.leaves import Leaf, View
-from gradharness.names import Device, Phase, Place
-from gradharness.results import ArrayInfo
-from gradharness.sites import Site
-from gradharness.trees import Array
+from gradharness.core.dtypes import HostArray
+from gradharness.core.leaves import Leaf, View
+from gradharness.core.names import Device, Phase, Place
+from gradharness.core.results import ArrayInfo
+from gradharness.core.source_lines import Site
+from gradharness.core.trees import Array
 
 _REFUSED_READS = (
     jax.errors.ConcretizationTypeError,

@@ -8,7 +8,7 @@ from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
-from gradharness.sites import Site, site_among
+from gradharness.core.source_lines import Site, site_among
 
 _BETWEEN = ("gradharness.backends.jax.", "contextlib", "functools")
 

@@ -20,9 +20,9 @@ from gradharness.backends.jax.callers import (
     starts_a_trace,
 )
 from gradharness.backends.jax.devices import concrete, is_numpy
-from gradharness.names import GuardName, Phase
-from gradharness.sites import Site
-from gradharness.trees import Array
+from gradharness.core.names import GuardName, Phase
+from gradharness.core.source_lines import Site
+from gradharness.core.trees import Array
 
 _CONSTRUCTORS = ("array", "asarray", "make_array_from_callback")
 _AS_WRITTEN = {

@@ -16,9 +16,8 @@ from jax._src.lib.mlir import ir
 
 from gradharness.backends.jax.executables import Executables
 from gradharness.backends.jax.settings import OPTIMISED
-from gradharness.backends.shared import Shared
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import quiet
+from gradharness.hooking.patching import SharedPatch, patched
+from gradharness.hooking.recorder import quiet
 
 SMALL = 2**16  # elements; with more, unoptimised code costs more than optimising it
 _LOWERINGS_KEPT = 300
@@ -45,7 +44,7 @@ _OURS = jax.make_user_context(False)
 
 _executables = Executables()
 _requests = itertools.count(1)
-_patch = Shared(lambda: [patched(compiler, "compile_or_get_cached", _hook)])
+_patch = SharedPatch(lambda: [patched(compiler, "compile_or_get_cached", _hook)])
 
 
 @contextmanager

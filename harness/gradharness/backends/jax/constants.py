@@ -12,7 +12,7 @@ from jax._src import core
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 
 from gradharness.backends.jax.calls import gave_only_constants
-from gradharness.guards.patching import patched
+from gradharness.hooking.patching import patched
 
 _RECORDING = (
     "process_primitive",

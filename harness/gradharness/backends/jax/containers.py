@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from gradharness.trees import Node
+from gradharness.core.trees import Node
 
 
 class Containers:

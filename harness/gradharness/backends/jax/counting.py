@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from gradharness.backends.jax.callers import site_of
 from gradharness.backends.jax.jaxprs import bodies, walk
 from gradharness.backends.protocol import Arrays, FlatFunction
-from gradharness.guards.patching import patched
-from gradharness.sites import Site
+from gradharness.core.source_lines import Site
+from gradharness.hooking.patching import patched
 
 
 def count_operations(f: FlatFunction, primals: Arrays) -> Counter[Site | None]:

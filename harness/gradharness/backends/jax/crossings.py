@@ -19,10 +19,10 @@ from gradharness.backends.jax.calls import current_site, gave, gave_host_values,
 from gradharness.backends.jax.devices import is_numpy, watched_sides
 from gradharness.backends.jax.marks import Sighting
 from gradharness.backends.jax.programs import CALLBACKS
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import listeners, quiet
-from gradharness.names import GuardName
-from gradharness.trees import Array
+from gradharness.core.names import GuardName
+from gradharness.core.trees import Array
+from gradharness.hooking.patching import patched
+from gradharness.hooking.recorder import listeners, quiet
 
 _DLPACK_CPU = 1
 

@@ -13,12 +13,11 @@ import jax
 import numpy as np
 
 from gradharness.backends.jax.copies import await_blocking_copies
-from gradharness.backends.shared import Shared
-from gradharness.guards.patching import patched
-from gradharness.names import Device, Place
-from gradharness.once import once
-from gradharness.results import ArrayInfo
-from gradharness.trees import Array
+from gradharness.core.names import Device, Place
+from gradharness.core.once import once
+from gradharness.core.results import ArrayInfo
+from gradharness.core.trees import Array
+from gradharness.hooking.patching import SharedPatch, patched
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _MEMORY_CHOICES = (_PREALLOCATE, "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
@@ -158,7 +157,7 @@ def _listings() -> Iterator[AbstractContextManager[None]]:
         yield patched(module, name, _listed)
 
 
-listing_the_default_device = Shared(_listings)
+listing_the_default_device = SharedPatch(_listings)
 
 
 def _simulated() -> Any:

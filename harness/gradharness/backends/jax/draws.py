@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradharness.backends.intercepting import Interception
-from gradharness.backends.shared import Shared
-from gradharness.guards.patching import patched
-from gradharness.trees import Array
+from gradharness.core.trees import Array
+from gradharness.hooking.cpython import Interception
+from gradharness.hooking.patching import SharedPatch, patched
 
 _IN_32_BITS = jax.make_user_context(False)
 _RANDOM = sys.modules[jax.random.uniform.__module__]
@@ -72,7 +71,7 @@ def _bits(original: Callable[..., Array]) -> Callable[..., Array]:
 
 
 _BITS = Interception(jax.random.bits, _bits)
-_patches = Shared(
+_patches = SharedPatch(
     lambda: [
         patched(_RANDOM, "_uniform", _uniform),
         patched(_RANDOM, "_randint", _randint),

@@ -16,9 +16,9 @@ from gradharness.backends.jax.devices import watched_sides
 from gradharness.backends.jax.jaxprs import constants
 from gradharness.backends.jax.marks import News, RuleReport, Sighting, mark_p
 from gradharness.backends.jax.programs import news_in
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import listeners, quiet
-from gradharness.trees import Array
+from gradharness.core.trees import Array
+from gradharness.hooking.patching import patched
+from gradharness.hooking.recorder import listeners, quiet
 
 _NEWS = "_gradharness_news"  # kept on a lowered program, which JAX caches for as long as it is used
 _news_of_executable: WeakKeyDictionary[Any, list[News]] = WeakKeyDictionary()

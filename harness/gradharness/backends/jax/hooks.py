@@ -14,8 +14,8 @@ from gradharness.backends.jax.crossings import Crossings
 from gradharness.backends.jax.devices import Sides, listing_the_default_device, watched
 from gradharness.backends.jax.executions import Executions
 from gradharness.backends.jax.marks import PERMIT
-from gradharness.backends.shared import Shared
-from gradharness.guards.recorder import permit_scopes
+from gradharness.hooking.patching import SharedPatch
+from gradharness.hooking.recorder import permit_scopes
 
 # Part of the key of every cache in JAX. What was traced before a guard is traced again under it,
 # and what is traced under a guard is never used outside one.
@@ -46,7 +46,7 @@ def _patches() -> Iterator[AbstractContextManager[object]]:
     yield _permits_in_traces()
 
 
-_HOOKS = Shared(_patches)  # The simulated device and a GPU may be watched at once.
+_HOOKS = SharedPatch(_patches)  # The simulated device and a GPU may be watched at once.
 
 
 @contextmanager

@@ -12,12 +12,12 @@ from jax._src.numpy import indexing
 from jax._src.ops import scatter
 from jax._src.state.types import AbstractRef
 
-from gradharness.backends.intercepting import Interception
 from gradharness.backends.jax.callers import in_a_kernel, jax_frames, module_of
 from gradharness.backends.jax.marks import Sighting, mark
-from gradharness.guards.patching import patched
-from gradharness.sites import Site, user_site
-from gradharness.trees import Array
+from gradharness.core.source_lines import Site, user_site
+from gradharness.core.trees import Array
+from gradharness.hooking.cpython import Interception
+from gradharness.hooking.patching import patched
 
 # These only pass the user's index on. Any other frame of JAX's means that the index is its own.
 _PLUMBING = frozenset(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradharness.backends.jax.callers import is_backward, site_of
-from gradharness.sites import Site
+from gradharness.core.source_lines import Site
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from jax.interpreters import ad, batching, mlir
 from gradharness.backends.jax.callers import in_a_kernel
 from gradharness.backends.jax.calls import current_phase
 from gradharness.backends.jax.devices import concrete
-from gradharness.guards.recorder import record, report_rule, report_rule_site
-from gradharness.names import GuardName
-from gradharness.results import Finding, Remark
-from gradharness.sites import Site
-from gradharness.trees import Array
+from gradharness.core.names import GuardName
+from gradharness.core.results import Finding, Remark
+from gradharness.core.source_lines import Site
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import record, report_rule, report_rule_site
 
 PERMIT = "gradharness.allow_scalar"  # the name scope of what is traced inside `allow_scalar`
 

@@ -9,10 +9,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradharness.backends.jax.devices import Sides
-from gradharness.dtypes import HostArray
-from gradharness.guards.recorder import quiet
-from gradharness.names import Place
-from gradharness.trees import Array
+from gradharness.core.dtypes import HostArray
+from gradharness.core.names import Place
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import quiet
 
 move_p = Primitive("gradharness_move")
 

@@ -13,16 +13,15 @@ from jax._src import api_util, core, source_info_util
 from gradharness.backends.jax import primitive_rules
 from gradharness.backends.jax.devices import Sides, is_numpy, watched_sides
 from gradharness.backends.jax.marks import PERMIT, Sighting, with_reports, with_rule_site
-from gradharness.backends.shared import Shared
-from gradharness.dtypes import is_inexact
-from gradharness.findings import finding
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import Recorder, isolated, report_rule, report_rule_site
-from gradharness.results import ArrayInfo
-from gradharness.sites import Site, definition_site
-from gradharness.spaces import inspect_cotangent
+from gradharness.core.dtypes import is_inexact
+from gradharness.core.findings import finding
+from gradharness.core.results import ArrayInfo
+from gradharness.core.source_lines import Site, definition_site
+from gradharness.hooking.cotangent_match import inspect_cotangent
+from gradharness.hooking.patching import SharedPatch, patched
+from gradharness.hooking.recorder import Recorder, isolated, report_rule, report_rule_site
 
-watching_rules = Shared(
+watching_rules = SharedPatch(
     lambda: [
         patched(jax.custom_jvp, "__call__", _jvp_called),
         patched(jax.custom_vjp, "__call__", _vjp_called),

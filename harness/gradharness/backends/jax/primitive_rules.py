@@ -8,8 +8,8 @@ from typing import Any
 from jax._src.interpreters import ad
 
 from gradharness.backends.jax.marks import with_rule_site
-from gradharness.guards.patching import patched
-from gradharness.sites import Site, definition_site
+from gradharness.core.source_lines import Site, definition_site
+from gradharness.hooking.patching import patched
 
 Rule = Callable[..., Any]
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 import jax
 import jax.experimental
 
-from gradharness.backends.imports import ImportedSettings
 from gradharness.backends.jax.devices import Sides, listing_the_default_device
-from gradharness.guards.recorder import listeners
+from gradharness.hooking.import_time_settings import ImportedSettings
+from gradharness.hooking.recorder import listeners
 
 OPTIMISED = "gradharness_optimised"  # a function of this name is compiled as the user's would be
 

@@ -23,7 +23,7 @@ from gradharness.backends.jax.devices import Sides
 from gradharness.backends.jax.moving import upload
 from gradharness.backends.jax.tracing import faithful_trace
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Partial, Pullback
-from gradharness.guards.recorder import listeners
+from gradharness.hooking.recorder import listeners
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from gradharness.backends.jax.devices import Sides
 from gradharness.backends.jax.jaxprs import Step, walk
 from gradharness.backends.jax.marks import News, Sighting
 from gradharness.backends.jax.programs import CALLBACKS, news_in
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import Recorder, isolated, listeners, report_rule_site
-from gradharness.sites import Site
+from gradharness.core.source_lines import Site
+from gradharness.hooking.patching import patched
+from gradharness.hooking.recorder import Recorder, isolated, listeners, report_rule_site
 
 _one_at_a_time = threading.RLock()  # The patches below are process-wide.
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from gradharness.backends.numpy import array
 from gradharness.backends.numpy.library import SIM
-from gradharness.backends.taped.backend import Dialect, TapeBackend
-from gradharness.names import Device
-from gradharness.tape.interop import shared_namespaces
-from gradharness.tape.libraries import HOST
+from gradharness.backends.tape.backend import Dialect, TapeBackend
+from gradharness.backends.tape.interop import shared_namespaces
+from gradharness.backends.tape.libraries import HOST
+from gradharness.core.names import Device
 
 DIALECT = Dialect((SIM, HOST))
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gradharness.backends.taped.accesses import MIXED, report_indexing
-from gradharness.names import GuardName
-from gradharness.tape import operations
-from gradharness.tape.libraries import OWNER, Function, each_array
-from gradharness.tape.namespace import namespace_of, xp
-from gradharness.tape.operations import Operation, thread
-from gradharness.tape.operators import Operators
-from gradharness.tape.tracer import TAPE, Tracer
+from gradharness.backends.tape import operations
+from gradharness.backends.tape.accesses import MIXED, report_indexing
+from gradharness.backends.tape.libraries import OWNER, Function, each_array
+from gradharness.backends.tape.namespace import namespace_of, xp
+from gradharness.backends.tape.operations import Operation, thread
+from gradharness.backends.tape.operators import Operators
+from gradharness.backends.tape.tracer import TAPE, Tracer
+from gradharness.core.names import GuardName
 
 _watched = False
 arrays_made = 0

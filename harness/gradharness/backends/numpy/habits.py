@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradharness.tape.libraries import library_among, words
+from gradharness.backends.tape.libraries import library_among, words
 
 # The size of the result depends on the values, or they are checked or formatted on the host.
 _READS = words(

@@ -7,11 +7,17 @@ import numpy as np
 
 from gradharness.backends.numpy import habits
 from gradharness.backends.numpy.array import SimArray, report, unwrap
-from gradharness.backends.taped.accesses import MIXED, picks_one_element, unstack
-from gradharness.tape.libraries import Function, Library, each_array, library_among, standard
-from gradharness.tape.namespace import numpy_name, xp
-from gradharness.tape.operations import Operation
-from gradharness.tape.tracer import TAPE
+from gradharness.backends.tape.accesses import MIXED, picks_one_element, unstack
+from gradharness.backends.tape.libraries import (
+    Function,
+    Library,
+    each_array,
+    library_among,
+    standard,
+)
+from gradharness.backends.tape.namespace import numpy_name, xp
+from gradharness.backends.tape.operations import Operation
+from gradharness.backends.tape.tracer import TAPE
 
 
 def _wrap(result: Any) -> Any:

@@ -4,7 +4,7 @@ import torch
 
 from gradharness.backends.torch.backend import TorchBackend
 from gradharness.backends.torch.modules import TorchDialect
-from gradharness.names import Device
+from gradharness.core.names import Device
 
 DIALECT = TorchDialect()
 

@@ -9,9 +9,9 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradharness.backends.protocol import Arrays, FlatFunction
 from gradharness.backends.torch.settings import saved_random_state
-from gradharness.errors import Unsupported
-from gradharness.guards.recorder import listeners
-from gradharness.trees import Array
+from gradharness.core.errors import Unsupported
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import listeners
 
 NEEDS_A_LEAF = re.compile(
     "only change requires_grad flags of leaf variables"

@@ -5,12 +5,12 @@ import torch
 
 from gradharness.backends.torch import sim
 from gradharness.backends.torch.sim.memory import on_device, on_host
-from gradharness.dtypes import HostArray
-from gradharness.errors import Unsupported
-from gradharness.leaves import ALIGNED, GAP, Leaf, View
-from gradharness.names import Layout
-from gradharness.results import ArrayInfo
-from gradharness.trees import Array
+from gradharness.core.dtypes import HostArray
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import ALIGNED, GAP, Leaf, View
+from gradharness.core.names import Layout
+from gradharness.core.results import ArrayInfo
+from gradharness.core.trees import Array
 
 _READABLE = {
     *(torch.bool, torch.int8, torch.int16, torch.int32, torch.int64),

@@ -33,14 +33,14 @@ from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.hooks import extensions, origins
 from gradharness.backends.torch.modules import TorchDialect
 from gradharness.backends.torch.sim import autocasting
-from gradharness.dtypes import HostArray
-from gradharness.guards.recorder import listeners
-from gradharness.leaves import Leaf, View
-from gradharness.names import Device, Layout, Phase, Place
-from gradharness.results import ArrayInfo
-from gradharness.sites import Site
-from gradharness.trees import Array
-from gradharness.writes import notes_rule_writes
+from gradharness.core.dtypes import HostArray
+from gradharness.core.leaves import Leaf, View
+from gradharness.core.names import Device, Layout, Phase, Place
+from gradharness.core.results import ArrayInfo
+from gradharness.core.source_lines import Site
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import listeners
+from gradharness.hooking.write_detection import notes_rule_writes
 
 _HOST = torch.device("cpu")
 

@@ -9,8 +9,8 @@ from gradharness.backends.protocol import Arrays, Backend, FlatFunction
 from gradharness.backends.torch.modules import TorchDialect
 from gradharness.backends.torch.transforms import transformed
 from gradharness.backends.torch.untraced import untraced
-from gradharness.errors import Unsupported
-from gradharness.trees import Flat, flatten
+from gradharness.core.errors import Unsupported
+from gradharness.core.trees import Flat, flatten
 
 
 def compiled(f: FlatFunction) -> FlatFunction:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradharness.backends.protocol import Arrays, FlatFunction
 from gradharness.backends.torch.transforms import vjp
-from gradharness.sites import Site, user_site
+from gradharness.core.source_lines import Site, user_site
 
 _RETURN_NO_TENSOR = {"__setitem__", "item", "tolist", "__float__", "__int__", "__bool__"}
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, FlatRule
-from gradharness.errors import Unsupported
-from gradharness.guards.recorder import quiet
-from gradharness.trees import Array
+from gradharness.core.errors import Unsupported
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import quiet
 
 
 def is_inexact(tensor: Array) -> bool:

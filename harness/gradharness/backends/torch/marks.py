@@ -8,11 +8,10 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradharness.backends.protocol import Connection
-from gradharness.backends.shared import Shared
 from gradharness.backends.torch.untraced import untraced
-from gradharness.guards.patching import patched
-from gradharness.sites import is_users
-from gradharness.trees import Array
+from gradharness.core.source_lines import is_users
+from gradharness.core.trees import Array
+from gradharness.hooking.patching import SharedPatch, patched
 
 _marked = WeakIdKeyDictionary()
 
@@ -34,4 +33,4 @@ def _noting(mark: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-noted = Shared(lambda: [patched(FunctionCtx, "mark_non_differentiable", _noting)])
+noted = SharedPatch(lambda: [patched(FunctionCtx, "mark_non_differentiable", _noting)])

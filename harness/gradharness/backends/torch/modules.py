@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradharness.backends.torch.twins import Twins, has_hooks
-from gradharness.trees import Array, Node, open_node
+from gradharness.core.trees import Array, Node, open_node
 
 _HELPERS_DEPTH = 4  # Beyond that lie trainers, loggers and data sets.
 _TORCHS_OWN = {"_parameters", "_buffers", "_modules"}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradharness.backends.imports import ImportedSettings
+from gradharness.hooking.import_time_settings import ImportedSettings
 
 _C = torch._C
 _DISTRIBUTION = torch.distributions.Distribution

@@ -18,8 +18,8 @@ from gradharness.backends.torch import marks
 from gradharness.backends.torch.arguments import NEEDS_A_LEAF, Arguments
 from gradharness.backends.torch.functions import is_inexact
 from gradharness.backends.torch.settings import saved_random_state
-from gradharness.errors import Unsupported
-from gradharness.trees import Array
+from gradharness.core.errors import Unsupported
+from gradharness.core.trees import Array
 
 # What torch says when it has no rule to apply, as against a rule that goes wrong.
 _NO_RULE = re.compile(

@@ -13,9 +13,9 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from gradharness.backends.torch.arrays import oddity
-from gradharness.guards.recorder import report_rule
-from gradharness.results import Remark
-from gradharness.trees import Array, attributes
+from gradharness.core.results import Remark
+from gradharness.core.trees import Array, attributes
+from gradharness.hooking.recorder import report_rule
 
 # Such a hook is often an optimiser's step, which would change the user's own parameters.
 _NOT_RUN = Remark(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from gradharness import cotangents
 from gradharness.checks.shared.runs import (
     learnt_precisions,
     outputs_of,
@@ -14,16 +13,17 @@ from gradharness.checks.shared.runs import (
     values,
 )
 from gradharness.checks.shared.wide import is_exact_in_float64, runs_wide
-from gradharness.leaves import Leaf
-from gradharness.names import CheckName, Phase
-from gradharness.observe import RunFailed, observe
+from gradharness.core.leaves import Leaf
+from gradharness.core.names import CheckName, Phase
+from gradharness.core.results import Finding
 from gradharness.oracle.comparison import Comparison, Standard, compare, within
 from gradharness.oracle.rounding import Computation, Mismatch, Probe, Values
 from gradharness.oracle.surface import BFLOAT16, TF32
 from gradharness.oracle.wording import describe, error_map
-from gradharness.problem import Function
-from gradharness.results import Finding
-from gradharness.trial import Trial
+from gradharness.run import cotangents
+from gradharness.run.observe import RunFailed, observe
+from gradharness.run.problem import Function
+from gradharness.run.trial import Trial
 
 LEAVES_NAMED = 3
 

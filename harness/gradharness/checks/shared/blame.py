@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from gradharness.findings import finding
-from gradharness.results import Finding
-from gradharness.trial import Trial
+from gradharness.core.findings import finding
+from gradharness.core.results import Finding
+from gradharness.run.trial import Trial
 
 
 def blame_rule(trial: Trial, found: Finding) -> Finding:

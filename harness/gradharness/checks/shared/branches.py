@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from gradharness import cotangents
 from gradharness.checks.shared.runs import inexact_outputs, shared, tried_alone, tries_rules
-from gradharness.errors import Unsupported
-from gradharness.observe import Observation
-from gradharness.trial import Trial
+from gradharness.core.errors import Unsupported
+from gradharness.run import cotangents
+from gradharness.run.observe import Observation
+from gradharness.run.trial import Trial
 
 
 @shared

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from gradharness.backends.protocol import Arrays, Cotangents
-from gradharness.guards.recorder import quiet
-from gradharness.leaves import Leaf
-from gradharness.observe import RunFailed, blaming, evaluating, with_fixed_leaves
-from gradharness.problem import Function
+from gradharness.core.leaves import Leaf
+from gradharness.hooking.recorder import quiet
+from gradharness.run.observe import RunFailed, blaming, evaluating, with_fixed_leaves
+from gradharness.run.problem import Function
 
 
 def gradients_of(

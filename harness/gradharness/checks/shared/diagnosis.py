@@ -7,13 +7,13 @@ import numpy as np
 
 from gradharness.checks.shared.differences import Differences
 from gradharness.checks.shared.runs import gradients_fit, identical, pull_back, pulled, values
-from gradharness.cotangents import CONSTANT
-from gradharness.observe import RunFailed
+from gradharness.core.results import Finding
 from gradharness.oracle.coordinates import as_vector
 from gradharness.oracle.locate import only
 from gradharness.oracle.surface import norm
-from gradharness.results import Finding
-from gradharness.trial import Trial
+from gradharness.run.cotangents import CONSTANT
+from gradharness.run.observe import RunFailed
+from gradharness.run.trial import Trial
 
 _STEP = 2.0**-12
 

@@ -18,10 +18,9 @@ from gradharness.checks.shared.runs import (
     scaled,
     values,
 )
-from gradharness.dtypes import HostArray, is_complex
-from gradharness.errors import Unsupported
-from gradharness.leaves import Leaf
-from gradharness.observe import RunFailed
+from gradharness.core.dtypes import HostArray, is_complex
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
 from gradharness.oracle.claim import Claim
 from gradharness.oracle.comparison import dtype_class
 from gradharness.oracle.coordinates import Coordinates, Vector, as_vector
@@ -37,8 +36,9 @@ from gradharness.oracle.surface import (
     random_direction,
 )
 from gradharness.oracle.verify import verify
-from gradharness.problem import Function
-from gradharness.trial import Trial
+from gradharness.run.observe import RunFailed
+from gradharness.run.problem import Function
+from gradharness.run.trial import Trial
 
 _SAMPLE_STEP = 2.0**-20
 _FLOAT32_ROUNDING = 2e-6

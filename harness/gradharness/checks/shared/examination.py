@@ -31,15 +31,15 @@ from gradharness.checks.shared.runs import (
 )
 from gradharness.checks.shared.verdicts import Examination, findings_of, in_words, notes_on
 from gradharness.checks.shared.wide import is_exact_in_float64, wide_pull_back
-from gradharness.errors import Unsupported
-from gradharness.observe import Observation, RunFailed
+from gradharness.core.errors import Unsupported
 from gradharness.oracle.comparison import Comparison
 from gradharness.oracle.coordinates import within_domain
 from gradharness.oracle.rounding import Values, ulps
 from gradharness.oracle.rounds import SHARP, Verdict
 from gradharness.oracle.surface import FLOAT64, TF32, norm
-from gradharness.problem import Function
-from gradharness.trial import Trial
+from gradharness.run.observe import Observation, RunFailed
+from gradharness.run.problem import Function
+from gradharness.run.trial import Trial
 
 _FEW_OUTPUTS = 4
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from gradharness.checks.shared.agreement import findings
-from gradharness.dtypes import HostArray
-from gradharness.names import CheckName, Phase
+from gradharness.core.dtypes import HostArray
+from gradharness.core.names import CheckName, Phase
+from gradharness.core.results import Finding
 from gradharness.oracle.comparison import Comparison
 from gradharness.oracle.rounding import Values
-from gradharness.results import Finding
-from gradharness.trial import Trial
+from gradharness.run.trial import Trial
 
 _DIGITS_OF_A_ROUNDED_NUMBER = 5
 

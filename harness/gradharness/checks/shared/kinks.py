@@ -6,14 +6,14 @@ import numpy as np
 
 from gradharness.checks.shared.nearby import distance_beside, in_their_domains
 from gradharness.checks.shared.runs import precision, pull_back, pulled, values
-from gradharness.cotangents import ONES
-from gradharness.observe import RunFailed
+from gradharness.core.results import Finding
 from gradharness.oracle.coordinates import Coordinates, Vector
 from gradharness.oracle.locate import only
 from gradharness.oracle.rounding import ulps
 from gradharness.oracle.wording import element
-from gradharness.results import Finding
-from gradharness.trial import Trial
+from gradharness.run.cotangents import ONES
+from gradharness.run.observe import RunFailed
+from gradharness.run.trial import Trial
 
 _ELEMENTS_TRIED_ALONE = 3
 

@@ -16,11 +16,11 @@ from gradharness.checks.shared.runs import (
     shared,
     unwatched,
 )
-from gradharness.leaves import Leaf
-from gradharness.observe import RunFailed
+from gradharness.core.leaves import Leaf
 from gradharness.oracle.coordinates import Coordinates
 from gradharness.oracle.surface import random_direction
-from gradharness.trial import Trial
+from gradharness.run.observe import RunFailed
+from gradharness.run.trial import Trial
 
 
 def in_their_domains(trial: Trial) -> list[Leaf]:

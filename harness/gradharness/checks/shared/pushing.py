@@ -13,15 +13,15 @@ from gradharness.checks.shared.runs import (
     shared,
     values,
 )
-from gradharness.dtypes import is_inexact
-from gradharness.leaves import Leaf
-from gradharness.observe import Fetched, evaluate
+from gradharness.core.dtypes import is_inexact
+from gradharness.core.leaves import Leaf
 from gradharness.oracle.comparison import compare
 from gradharness.oracle.coordinates import mirrored
 from gradharness.oracle.rounding import Mismatch, Values
 from gradharness.oracle.surface import random_direction
-from gradharness.problem import Function
-from gradharness.trial import Trial
+from gradharness.run.observe import Fetched, evaluate
+from gradharness.run.problem import Function
+from gradharness.run.trial import Trial
 
 
 def tangents_for(trial: Trial, paths: frozenset[str]) -> list[Leaf]:

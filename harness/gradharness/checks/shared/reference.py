@@ -20,13 +20,13 @@ from gradharness.checks.shared.runs import (
     widened,
 )
 from gradharness.checks.shared.wide import wide_leaves, wide_outputs, wide_pull_back
-from gradharness.errors import Unsupported
-from gradharness.leaves import Leaf
-from gradharness.observe import RunFailed
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
 from gradharness.oracle.comparison import Comparison, within
 from gradharness.oracle.rounding import Values, magnitude, ulps
-from gradharness.problem import Function
-from gradharness.trial import Trial
+from gradharness.run.observe import RunFailed
+from gradharness.run.problem import Function
+from gradharness.run.trial import Trial
 
 WAY_OUT = "give a `reference`, a plain function with the same arguments that runs in float64"
 

@@ -7,27 +7,34 @@ from typing import TypeVar, TypeVarTuple, cast
 
 import numpy as np
 
-from gradharness import cotangents
-from gradharness.cotangents import Kind
-from gradharness.dtypes import HostArray, is_inexact, widest
-from gradharness.guards.recorder import Recorder
-from gradharness.leaves import Leaf
-from gradharness.observe import CotangentMaker, Fetched, Observation, RunFailed, evaluate, observe
+from gradharness.core.dtypes import HostArray, is_inexact, widest
+from gradharness.core.leaves import Leaf
+from gradharness.hooking.recorder import Recorder
 from gradharness.oracle.rounding import Values, precision_of
-from gradharness.problem import Function, Problem
-from gradharness.trial import Trial
+from gradharness.run import cotangents
+from gradharness.run.cotangents import Kind
+from gradharness.run.observe import (
+    CotangentMaker,
+    Fetched,
+    Observation,
+    RunFailed,
+    evaluate,
+    observe,
+)
+from gradharness.run.problem import Function, Problem
+from gradharness.run.trial import Trial
 
-Shared = TypeVar("Shared")
+SharedPatch = TypeVar("SharedPatch")
 Keys = TypeVarTuple("Keys")
 
 _LEAVES_TRIED_ALONE = 4
 
 
-def shared(work: Callable[[Trial, *Keys], Shared]) -> Callable[[Trial, *Keys], Shared]:
+def shared(work: Callable[[Trial, *Keys], SharedPatch]) -> Callable[[Trial, *Keys], SharedPatch]:
     """Do it once for each trial, whichever check asks first."""
 
     @functools.wraps(work)
-    def once(trial: Trial, *keys: *Keys) -> Shared:
+    def once(trial: Trial, *keys: *Keys) -> SharedPatch:
         key = cast(Hashable, (work, *keys))
         if key not in trial.memo:
             try:
@@ -36,7 +43,7 @@ def shared(work: Callable[[Trial, *Keys], Shared]) -> Callable[[Trial, *Keys], S
                 trial.memo[key] = failure
         if isinstance(outcome := trial.memo[key], RunFailed):
             raise outcome
-        return cast(Shared, outcome)
+        return cast(SharedPatch, outcome)
 
     return once
 

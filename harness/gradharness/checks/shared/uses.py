@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradharness import cotangents
 from gradharness.backends.protocol import Arrays
 from gradharness.checks.errors import raised_under
 from gradharness.checks.repeatable import unrepeatable
@@ -12,13 +11,14 @@ from gradharness.checks.shared.derived import renamed
 from gradharness.checks.shared.nearby import unlike
 from gradharness.checks.shared.runs import own_outputs, tries_rules, values
 from gradharness.checks.shared.variants import departures
-from gradharness.errors import Unsupported
-from gradharness.leaves import Leaf
-from gradharness.observe import Fetched, RunFailed, observe
-from gradharness.problem import Function
-from gradharness.results import Finding, Remark
-from gradharness.trees import reusing_modules
-from gradharness.trial import Trial
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
+from gradharness.core.results import Finding, Remark
+from gradharness.core.trees import reusing_modules
+from gradharness.run import cotangents
+from gradharness.run.observe import Fetched, RunFailed, observe
+from gradharness.run.problem import Function
+from gradharness.run.trial import Trial
 
 
 def in_other_uses(trial: Trial) -> list[Finding]:

@@ -10,13 +10,13 @@ from gradharness.checks.shared.agreement import (
     is_random,
 )
 from gradharness.checks.shared.runs import identical, same_shapes, values
-from gradharness.names import CheckName
-from gradharness.observe import Observation
+from gradharness.core.names import CheckName
+from gradharness.core.results import Finding, Remark
 from gradharness.oracle.comparison import within
 from gradharness.oracle.rounding import Values
 from gradharness.oracle.rounds import SHARP
-from gradharness.results import Finding, Remark
-from gradharness.trial import Trial
+from gradharness.run.observe import Observation
+from gradharness.run.trial import Trial
 
 
 def departures(

@@ -12,14 +12,14 @@ from gradharness.checks.shared.runs import (
     same_shapes,
     values,
 )
-from gradharness.cotangents import ONES
-from gradharness.observe import Observation, RunFailed
+from gradharness.core.results import Finding
 from gradharness.oracle.comparison import within
 from gradharness.oracle.rounding import Mismatch
 from gradharness.oracle.rounds import Verdict
 from gradharness.oracle.survey import faults
-from gradharness.results import Finding
-from gradharness.trial import Trial
+from gradharness.run.cotangents import ONES
+from gradharness.run.observe import Observation, RunFailed
+from gradharness.run.trial import Trial
 
 KINK = "f has a kink at the input"
 _WORTH_A_NOTE = 1e-5

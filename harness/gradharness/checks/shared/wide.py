@@ -10,13 +10,13 @@ from gradharness.checks.shared.runs import (
     values,
     widened,
 )
-from gradharness.errors import Unsupported
-from gradharness.leaves import Leaf
-from gradharness.observe import Observation, RunFailed
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
 from gradharness.oracle.comparison import within
 from gradharness.oracle.rounding import Values
-from gradharness.problem import Function
-from gradharness.trial import Trial
+from gradharness.run.observe import Observation, RunFailed
+from gradharness.run.problem import Function
+from gradharness.run.trial import Trial
 
 
 @shared

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 
-from gradharness.backends.shared import Shared
 from gradharness.backends.torch.hooks import elements, kernels, methods, origins, rules
 from gradharness.backends.torch.sim import autocasting
-from gradharness.guards import driver
-from gradharness.guards.patching import patched
+from gradharness.hooking.cupti import driver
+from gradharness.hooking.patching import SharedPatch, patched
 
-_FUNCTIONS = Shared(lambda: [rules.inspected()])
-_RULES = Shared(lambda: [origins.tracked(), _FUNCTIONS])
+_FUNCTIONS = SharedPatch(lambda: [rules.inspected()])
+_RULES = SharedPatch(lambda: [origins.tracked(), _FUNCTIONS])
 # The simulated device is watched beside a GPU too: the user may have put tensors on either.
-_GUARDS = Shared(
+_GUARDS = SharedPatch(
     lambda: [methods.watched(), elements.watched(), kernels.simulated(), autocasting.answering]
 )
 

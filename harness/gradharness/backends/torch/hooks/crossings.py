@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from gradharness.names import GuardName
-from gradharness.trees import Array
+from gradharness.core.names import GuardName
+from gradharness.core.trees import Array
 
 
 class Crossing(NamedTuple):

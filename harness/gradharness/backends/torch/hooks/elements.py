@@ -10,13 +10,13 @@ import array_api_compat.torch
 import torch
 from torch.jit._builtins import _find_builtin, _register_builtin
 
-from gradharness.backends.intercepting import Function, Interception
 from gradharness.backends.torch.hooks.events import report_element
 from gradharness.backends.torch.hooks.origins import current_phase
 from gradharness.backends.torch.untraced import untraced
-from gradharness.guards.recorder import record
-from gradharness.sites import site_among
-from gradharness.trees import Array
+from gradharness.core.source_lines import site_among
+from gradharness.core.trees import Array
+from gradharness.hooking.cpython import Function, Interception
+from gradharness.hooking.recorder import record
 
 Test: TypeAlias = Callable[..., bool]  # takes the result, and then the arguments
 

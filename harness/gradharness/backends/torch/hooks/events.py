@@ -9,8 +9,8 @@ import torch
 
 from gradharness.backends.torch.hooks.crossings import SILENT_ON_CUDA
 from gradharness.backends.torch.hooks.origins import current_phase, origin_of, responsible
-from gradharness.guards.recorder import listeners, record
-from gradharness.names import GuardName
+from gradharness.core.names import GuardName
+from gradharness.hooking.recorder import listeners, record
 
 
 @dataclass

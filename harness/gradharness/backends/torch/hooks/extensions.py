@@ -7,8 +7,8 @@ from typing import Any
 
 from gradharness.backends.protocol import Arrays, Cotangents
 from gradharness.backends.torch.arrays import peek
-from gradharness.guards.recorder import listeners, report_compiled_rule
-from gradharness.writes import lending, notes_rule_writes
+from gradharness.hooking.recorder import listeners, report_compiled_rule
+from gradharness.hooking.write_detection import lending, notes_rule_writes
 
 _CPP_NODE = re.compile(r"\bCppNode<(.+)>")
 

@@ -12,7 +12,7 @@ from gradharness.backends.torch import sim
 from gradharness.backends.torch.hooks.crossings import RULES, Rule
 from gradharness.backends.torch.hooks.events import report_crossing
 from gradharness.backends.torch.untraced import untraced
-from gradharness.guards.recorder import quiet
+from gradharness.hooking.recorder import quiet
 
 _kernel_for = torch._C._dispatch_get_computed_kernel_for_dispatch_key
 _COMPOSITE = "CompositeImplicitAutograd"

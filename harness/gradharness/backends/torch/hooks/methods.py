@@ -12,8 +12,8 @@ from gradharness.backends.torch import sim
 from gradharness.backends.torch.hooks.elements import holds_elements, is_one_element
 from gradharness.backends.torch.hooks.events import Conversion, report_element, thread
 from gradharness.backends.torch.untraced import untraced
-from gradharness.guards.patching import patched
-from gradharness.trees import Array
+from gradharness.core.trees import Array
+from gradharness.hooking.patching import patched
 
 Method = Callable[..., Any]
 

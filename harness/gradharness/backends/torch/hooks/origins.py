@@ -15,9 +15,9 @@ import torch
 from torch.fx import traceback as fx_traceback
 
 from gradharness.backends.torch.untraced import untraced
-from gradharness.guards.patching import patched
-from gradharness.names import Phase
-from gradharness.sites import Site, user_site
+from gradharness.core.names import Phase
+from gradharness.core.source_lines import Site, user_site
+from gradharness.hooking.patching import patched
 
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 

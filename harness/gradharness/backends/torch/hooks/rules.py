@@ -17,13 +17,13 @@ from gradharness.backends.torch.arrays import describe, peek
 from gradharness.backends.torch.hooks.origins import origin_of
 from gradharness.backends.torch.sim.limits import note_other_kernel
 from gradharness.backends.torch.sim.memory import is_simulated
-from gradharness.findings import finding
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import listeners, report_rule, report_rule_site
-from gradharness.results import ArrayInfo, Remark
-from gradharness.sites import Site, definition_site
-from gradharness.spaces import inspect_cotangent
-from gradharness.writes import lending, notes_rule_writes
+from gradharness.core.findings import finding
+from gradharness.core.results import ArrayInfo, Remark
+from gradharness.core.source_lines import Site, definition_site
+from gradharness.hooking.cotangent_match import inspect_cotangent
+from gradharness.hooking.patching import patched
+from gradharness.hooking.recorder import listeners, report_rule, report_rule_site
+from gradharness.hooking.write_detection import lending, notes_rule_writes
 
 
 @contextmanager

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
-from gradharness.backends.intercepting import Function, Interception
-from gradharness.backends.shared import Shared
 from gradharness.backends.torch.sim import limits
 from gradharness.backends.torch.sim.memory import DEVICE
 from gradharness.backends.torch.untraced import untraced
-from gradharness.guards.patching import patched
-from gradharness.guards.recorder import report_rule
-from gradharness.results import Remark
+from gradharness.core.results import Remark
+from gradharness.hooking.cpython import Function, Interception
+from gradharness.hooking.patching import SharedPatch, patched
+from gradharness.hooking.recorder import report_rule
 
 _MAY_BE_MEANT = Remark(
     "device", "note", 'torch.autocast("cuda") does nothing on the simulated device'
@@ -75,5 +74,5 @@ def _as_cuda(ask: Function) -> Function:
     return answer
 
 
-refused_for_cuda = Shared(lambda: [patched(torch.autocast, "__enter__", _refusing_cuda)])
-answering = Shared(_questions)
+refused_for_cuda = SharedPatch(lambda: [patched(torch.autocast, "__enter__", _refusing_cuda)])
+answering = SharedPatch(_questions)

@@ -9,7 +9,7 @@ from gradharness.backends.torch.sim import limits
 from gradharness.backends.torch.sim.memory import CPU_KEY, DEVICE, on_device, on_host, point
 from gradharness.backends.torch.sim.strictness import Strictness
 from gradharness.backends.torch.untraced import untraced
-from gradharness.trees import Array
+from gradharness.core.trees import Array
 
 _HOST = torch.device("cpu")
 _Tensor = torch.Tensor

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from gradharness.errors import Unsupported
-from gradharness.guards.recorder import report_rule
-from gradharness.results import Remark
+from gradharness.core.errors import Unsupported
+from gradharness.core.results import Remark
+from gradharness.hooking.recorder import report_rule
 
 # How torch says that it met one, and what that means.
 _SYMPTOMS = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradharness.trees import Array
+from gradharness.core.trees import Array
 
 DEVICE, _HOST = torch.device("lazy", 0), torch.device("cpu")
 

@@ -9,7 +9,7 @@ from gradharness.backends.torch.sim import limits
 from gradharness.backends.torch.sim.kernels import Kernel, run
 from gradharness.backends.torch.sim.memory import CPU_KEY, on_device, on_host
 from gradharness.backends.torch.untraced import untraced
-from gradharness.trees import Array
+from gradharness.core.trees import Array
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ import torch
 from gradharness.backends.torch.functions import is_inexact
 from gradharness.backends.torch.sim.generators import is_on_device
 from gradharness.backends.torch.sim.memory import DEVICE
-from gradharness.trees import Array
+from gradharness.core.trees import Array
 
 # Operators that take a 0-d host tensor for any argument that they only read.
 _TAKE_HOST_SCALARS = {

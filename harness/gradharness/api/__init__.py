@@ -1,0 +1,1 @@
+"""The public functions, which the package's root exports."""

@@ -1,0 +1,172 @@
+"""The backend protocol, for any library of arrays that the tape can run on."""
+
+import re
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from gradharness.backends.protocol import (
+    Arrays,
+    Backend,
+    Cotangents,
+    FlatFunction,
+    FlatRule,
+    Pullback,
+)
+from gradharness.backends.tape import transforms
+from gradharness.backends.tape.accesses import MIXED
+from gradharness.backends.tape.libraries import HOST, OWNER, Library, Memo
+from gradharness.backends.tape.namespace import namespace_of, xp
+from gradharness.backends.tape.operations import Operation, counting, current_site
+from gradharness.backends.tape.primitives import primitive
+from gradharness.backends.tape.tracer import Tracer, is_inexact, plain
+from gradharness.core.dtypes import HostArray
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
+from gradharness.core.names import Layout, Phase, Place
+from gradharness.core.results import ArrayInfo
+from gradharness.core.source_lines import Site
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import quiet
+
+# In CuPy's words, which the simulated device borrows.
+_REFUSED_MIX = re.compile(
+    r"Unsupported type <class '(numpy\.ndarray|list|tuple)'>"
+    r"|incorrect type \(expected cupy.*, got numpy\.ndarray"
+    r"|numpy\.ndarray cannot be used for fill"
+    r"|Multiple namespaces for array inputs"
+    f"|{MIXED}"
+)
+_REFUSED_READ = "Implicit conversion to a NumPy array is not allowed"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Claims the arrays of some libraries, traced or not."""
+
+    libraries: tuple[Library, ...]
+
+    def is_array(self, value: Any) -> bool:
+        if isinstance(value, Tracer):
+            value = value.state.value
+        return OWNER[type(value)] in self.libraries and value.dtype.kind in "biufc"
+
+    def open(self, value: object) -> None:
+        return None
+
+
+class _Counted(np.ndarray[Any, Any]):
+    """A host array whose indexing counts as an operation: NumPy's own cannot be hooked."""
+
+    def __getitem__(self, key: Any) -> Any:
+        with Operation("indexing"):
+            return super().__getitem__(key)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        with Operation("arithmetic"):
+            return array[()] if return_scalar else array.view(_Counted)
+
+
+class TapeBackend(Backend):
+    def __init__(self, library: Library) -> None:
+        self._library, self._dialect = library, Dialect((library, HOST))
+        self.xp, self.accelerator = namespace_of(library), library.device
+
+    def is_array(self, value: object) -> bool:
+        return self._dialect.is_array(value)
+
+    def describe(self, array: Array) -> ArrayInfo:
+        return ArrayInfo(array.shape, _DTYPE_NAME[array.dtype], OWNER[type(plain(array))].name)
+
+    def layout_of(self, array: Array) -> Layout:
+        axes = [(n, s // array.itemsize) for n, s in zip(array.shape, array.strides, strict=True)]
+        if not array.size or _is_dense(axes):
+            return "contiguous"
+        if any(n > 1 and stride == 0 for n, stride in axes):
+            return "broadcast"
+        if len(axes) > 3 and _is_dense([axes[0], *axes[2:], axes[1]]):
+            return "channels_last"
+        return "transposed" if _is_dense(sorted(axes, key=lambda axis: -axis[1])) else "strided"
+
+    def put(self, leaf: Leaf) -> Array:
+        if leaf.dtype == "bfloat16":
+            raise Unsupported(f"{self.name} has no bfloat16")
+        functions = (HOST if leaf.place == "host" else self._library).functions
+        if leaf.layout == "contiguous":
+            return functions["array"](leaf.value, order="C")
+        buffer, strides = leaf.memory()
+        return functions["lib.stride_tricks.as_strided"](
+            functions["asarray"](buffer), leaf.value.shape, [s * buffer.itemsize for s in strides]
+        )
+
+    def fetch(self, array: Array) -> HostArray:
+        with quiet():
+            return np.array(xp.asnumpy(plain(array)), order="C")
+
+    def move(self, array: Array, place: Place) -> Array:
+        device = "cpu" if place == "host" else self.accelerator
+        return array if array.device == device else _move(array, device)
+
+    def device_of(self, array: Array) -> Any:
+        return array.device
+
+    def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+        return transforms.vjp(f, primals)
+
+    def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
+        return transforms.jvp(f, primals, tangents)
+
+    def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
+        return transforms.custom_vjp(forward, backward, inputs)
+
+    def vmap(self, f: FlatFunction) -> FlatFunction:
+        raise Unsupported(f"{self.name} has no vmap")
+
+    def compile(self, f: FlatFunction) -> FlatFunction:
+        raise Unsupported(f"{self.name} has no compiler")
+
+    def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
+        def counted(array: Array) -> Array:
+            return array.view(_Counted) if type(array) is np.ndarray else array
+
+        with counting() as counts:
+            outputs, pullback = self.vjp(f, [counted(primal) for primal in primals])
+            pullback([counted(xp.ones_like(y)) if is_inexact(y) else None for y in outputs])
+        return counts
+
+    def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
+        return nullcontext()  # The harness seeds NumPy for every backend.
+
+    def synchronize(self, arrays: Cotangents = ()) -> None:
+        pass
+
+    def responsible(self) -> tuple[Site | None, Phase | None]:
+        return current_site(), None
+
+    def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
+        text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        if _REFUSED_MIX.search(text):
+            return "device"
+        return "host_read" if _REFUSED_READ in text else None
+
+
+def _is_dense(axes: list[tuple[int, int]]) -> bool:
+    """Whether axes, as sizes and strides from slowest to fastest, leave no gaps."""
+    expected = 1
+    for size, stride in reversed(axes):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _copy_to(array: Array, device: Any) -> Array:
+    with quiet():
+        return xp.asarray(array, device=device)
+
+
+_move: Any = primitive(_copy_to, lambda g, y, x, device: _move(g, x.device))
+_DTYPE_NAME = Memo(str)  # `str(dtype)` takes microseconds

@@ -1,0 +1,173 @@
+"""`xp`: NumPy's names and the Array API's, on host, device and traced arrays alike."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from gradharness.backends.tape.libraries import (
+    HOST,
+    Function,
+    Library,
+    attribute,
+    library_among,
+    library_at,
+)
+from gradharness.backends.tape.operations import Operation, report, thread
+from gradharness.hooking.recorder import quiet
+
+_CONVERTERS = {"array", "asanyarray", "asarray", "ascontiguousarray", "from_dlpack"}
+_LIKES = {"empty_like", "full_like", "ones_like", "zeros_like"}
+_CREATORS = {"arange", "empty", "eye", "full", "identity", "linspace", "ones", "zeros"}
+_TAKE_A_DEVICE = {*_CONVERTERS, *_LIKES, *_CREATORS, "astype", "fft.fftfreq", "fft.rfftfreq"}
+_UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
+
+# While a function is traced, this makes the arrays it creates ready to have traced values put in.
+adopting: ContextVar[Function | None] = ContextVar("adopting", default=None)
+
+
+@contextmanager
+def adoption(adopt: Function | None) -> Iterator[None]:
+    token = adopting.set(adopt)
+    try:
+        yield
+    finally:
+        adopting.reset(token)
+
+
+class Namespace(ModuleType):
+    """A call goes to the library of its arrays, and to `default` if it has none."""
+
+    __array_api_version__ = "2025.12"
+
+    def __init__(self, default: Library, prefix: str = "") -> None:
+        # Libraries choose their code by this name. CuPy's has them call `isclose` and the like,
+        # where their generic code would read from the device through masks.
+        name = "gradharness.xp" if default is HOST else "array_api_compat.cupy"
+        super().__init__(f"{name}.{prefix}".rstrip("."))
+        self._default, self._prefix = default, prefix
+        if not prefix:
+            self.ndarray = default.array_types[0]
+            self.asnumpy = _dispatcher("asnumpy", default)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        vars(self)[name] = member = self._member(self._prefix + name)
+        return member
+
+    def __dir__(self) -> list[str]:
+        return dir(attribute(np, self._prefix[:-1]) if self._prefix else np)
+
+    def __array_namespace_info__(self) -> "_Info":
+        return _Info(self._default)
+
+    def _member(self, name: str) -> Any:
+        model = attribute(np, name)
+        if isinstance(model, ModuleType):
+            return Namespace(self._default, f"{name}.")
+        if not callable(model) or (isinstance(model, type) and name not in ("finfo", "iinfo")):
+            return model
+        if name in _TAKE_A_DEVICE:
+            return _placer(name, self._default)
+        function = _dispatcher(name, self._default)
+        for method in _UFUNC_METHODS if isinstance(model, np.ufunc) else ():
+            setattr(function, method, _dispatcher(f"{name}.{method}", self._default))
+        return function
+
+
+def _dispatcher(name: str, default: Library) -> Function:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        library = library_among(args)
+        if kwargs:
+            library = library_among(kwargs.values(), library)
+        run = (library or default).functions[name]
+        if thread.counts is None:
+            return run(*args, **kwargs)
+        with Operation(name):
+            return run(*args, **kwargs)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _placer(name: str, default: Library) -> Function:
+    """As `_dispatcher`, for a function that takes `device=`."""
+    follows_its_input = name in _LIKES or name == "astype"
+
+    def function(*args: Any, device: Any = None, **kwargs: Any) -> Any:
+        source = library_among((args, tuple(kwargs.values())))
+        if source is not None and source.device is None:  # traced
+            wanted = default.device if device is None and default is not HOST else device
+            return source.functions[name](
+                *args, device=device if follows_its_input else wanted, **kwargs
+            )
+        if device is not None:
+            target = library_at(device)
+        elif source is not None and (follows_its_input or source.rank > default.rank):
+            target = source
+        else:
+            target = default
+        with Operation(name):
+            made = _make(name, source or target, target, args, kwargs)
+        adopt = adopting.get()
+        return adopt(made) if adopt and not (args and made is args[0]) else made
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _make(name: str, source: Library, target: Library, args: Any, kwargs: dict[str, Any]) -> Any:
+    if source is target:
+        return target.functions[name](*args, **kwargs)
+    if name in _LIKES:
+        model, *rest = args
+        dtype = kwargs.get("dtype") or model.dtype
+        return target.functions[name.removesuffix("_like")](model.shape, *rest, dtype=dtype)
+    if target is HOST:
+        report("transfer", name)
+        with quiet():
+            return source.functions["asnumpy"](source.functions[name](*args, **kwargs))
+    if name == "astype":
+        return target.functions["asarray"](source.functions[name](*args, **kwargs))
+    return target.functions[name](*args, **kwargs)
+
+
+class _Info:
+    """The standard's inspection interface. Dtypes and capabilities are NumPy's everywhere."""
+
+    def __init__(self, default: Library) -> None:
+        self._default, self._numpy = default, np.__array_namespace_info__()
+
+    def capabilities(self) -> Any:
+        return self._numpy.capabilities()
+
+    def default_device(self) -> Any:
+        return self._default.device
+
+    def devices(self) -> tuple[Any, ...]:
+        return tuple(library.device for library in dict.fromkeys((self._default, HOST)))
+
+    def default_dtypes(self, *, device: Any = None) -> Any:
+        return self._numpy.default_dtypes()
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> Any:
+        return self._numpy.dtypes(kind=kind)
+
+
+@functools.cache
+def namespace_of(library: Library) -> Any:
+    return Namespace(library)
+
+
+def numpy_name(function: Any) -> str:
+    """The dotted name of one of NumPy's functions."""
+    module = (getattr(function, "__module__", None) or "numpy").removeprefix("numpy")
+    return f"{module}.{function.__name__}".lstrip(".")
+
+
+xp = namespace_of(HOST)

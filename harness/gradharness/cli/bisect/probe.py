@@ -1,0 +1,102 @@
+"""Running one case on one backend in another process, and judging what it wrote."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from gradharness.cli.bisect.search import Judgement
+from gradharness.core.names import BackendName, CheckName
+from gradharness.core.results import Result
+from gradharness.report.storage import RESULTS, load_run
+from gradharness.report.verdict import failed_checks, is_no_evidence
+from gradharness.suite.settings import Settings
+
+_HUNG = re.compile(r"^Timeout \(", re.MULTILINE)  # the last words of the watchdog
+_DETAIL = 200  # characters
+
+
+@dataclass(frozen=True)
+class Probe:
+    file: Path
+    case: str
+    backend: BackendName
+    settings: Settings
+    check: CheckName | None = None  # the only one that counts
+
+    def run(
+        self, python: str, folder: Path, orders: Mapping[str, object], import_path: str = ""
+    ) -> Judgement:
+        """`orders` are the keyword arguments of `child.prepare`."""
+        with tempfile.TemporaryDirectory(prefix="gradharness-probe-") as report:
+            command = [
+                *(python, "-P", "-m", "gradharness.cli.bisect.child", json.dumps(orders)),
+                *(str(self.file), f"--grad-case={self.case}", f"--grad-backend={self.backend}"),
+                *(*self.settings.as_options(), f"--grad-report={report}"),
+                *("-k", f"not [{self.backend}-bug-", "-n", "0", "-q"),
+                # The project's options may name plugins and folders that are not there.
+                *("-o", "addopts=", "-o", "grad_cases=", "-o", f"cache_dir={report}/cache"),
+            ]
+            done = subprocess.run(
+                command,
+                cwd=folder,
+                env={**os.environ, "PYTHONPATH": import_path, "PYTEST_ADDOPTS": ""},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if Path(report, RESULTS).exists():
+                run = load_run(report)
+                ran = [result for result in run.results if result.outcome != "skipped"]
+                if run.problems or not ran:
+                    return _skipped("; ".join(run.problems or run.notices))
+                return self._judge(ran)
+        if done.returncode not in list(pytest.ExitCode) or _HUNG.search(done.stderr):
+            return Judgement("fails", "error: crashed or hung", frozenset({"error"}))
+        return _skipped((done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2])
+
+    def _judge(self, results: list[Result]) -> Judgement:
+        findings = [finding for result in results for finding in result.findings]
+        if obstacle := next(filter(is_no_evidence, findings), None):
+            return _skipped(_gist(obstacle.message))
+        failed = {c for result in results for c in failed_checks(result) if self._counts(c)}
+        if failed:
+            said = (f"{f.check}: {_gist(f.message)}" for f in findings if f.check in failed)
+            return Judgement("fails", _brief(next(said, ", ".join(failed))), frozenset(failed))
+        statuses = {
+            (check, status)
+            for result in results
+            for check, status in result.checks.items()
+            if self._counts(check)
+        }
+        passed = frozenset(check for check, status in statuses if status == "passed")
+        if not passed or any(status == "inconclusive" for _, status in statuses):
+            reasons = (result.reason for result in results if result.reason)
+            return _skipped(next(reasons, f"{self.check or 'the case'} was not checked"))
+        return Judgement("passes", checks=passed)
+
+    def _counts(self, check: CheckName) -> bool:
+        return self.check in (None, check)
+
+
+def _skipped(reason: str) -> Judgement:
+    return Judgement("skipped", _brief(reason) or "the run gave no result")
+
+
+def _gist(message: str) -> str:
+    """The first line, and the exception that ends a traceback."""
+    first, _, rest = message.partition("\n")
+    raised = re.findall(r"^\w.*", rest, re.MULTILINE)[-1:] if "Traceback" in rest else []
+    return " ".join([first, *raised])
+
+
+def _brief(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _DETAIL else f"{line[:_DETAIL]}..."

@@ -1,0 +1,153 @@
+"""Hunt for longer, on all cores: in generated programs, or with more draws of the cases named."""
+
+import argparse
+import shlex
+import sys
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from gradharness.cases.catalogue import load_all
+from gradharness.cases.discovery import bundled_cases, shown_path
+from gradharness.cases.schema import Case
+from gradharness.core.results import NOWHERE, Result, Run
+from gradharness.plugin.options import OPTIONS
+from gradharness.report.environment import describe_environment
+from gradharness.report.journal import Journal
+from gradharness.report.paths import with_shown_paths, with_shrunk_case_saved
+from gradharness.report.publish import publish
+from gradharness.report.text import explain
+from gradharness.report.verdict import failed_checks, verdict_of
+from gradharness.suite.fuzz.hunt import Round, Target, hunt
+from gradharness.suite.settings import Settings
+from gradharness.suite.worker_resources import affordable_workers
+
+_DRAWS_PER_ROUND = 40
+_SECONDS_BETWEEN_LINES = 15  # of progress, where it cannot be redrawn in place
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="case files, folders")
+    parser.add_argument("--minutes", type=float, default=1, help="how long to hunt (default: 1)")
+    parser.add_argument("-n", type=int, metavar="N", help="processes (default: one for each core)")
+    for name in ("backend", "case", "device", "seed", "report"):
+        parser.add_argument(f"--grad-{name}", **OPTIONS[name])
+
+
+def main(args: argparse.Namespace) -> int:
+    if not args.minutes > 0 or (args.n is not None and args.n < 1):
+        raise ValueError("--minutes and -n must be above 0")
+    cases = _chosen_cases(args)
+    targets = [
+        Target(case.origin.path, case.name, backend, case.timeout)
+        for case in cases
+        for backend in case.backends
+        if not args.grad_backend or backend in args.grad_backend
+    ]
+    if not targets:
+        raise ValueError("nothing that was selected can be fuzzed")
+    settings = Settings(args.grad_device or "auto", args.grad_seed or 0, _DRAWS_PER_ROUND)
+    bag, complete = _Bag(Path(args.grad_report or "reports").absolute()), True
+    infos = {c.name: replace(c.info(), file=shown_path(c.origin.path, Path.cwd())) for c in cases}
+    environment = describe_environment(settings.seed)
+    journal = Journal(bag.directory, environment)
+    progress = _Progress(args.minutes * 60)
+    try:
+        with closing(
+            hunt(targets, settings, args.minutes * 60, args.n or affordable_workers())
+        ) as rounds:
+            for ended in rounds:
+                if ended is not None and (new := bag.add(*ended)):
+                    journal.add(new, infos[new.case])
+                    progress.interrupt(f"{new.id}\n{explain(new)}\n")
+                progress.show(bag)
+    except KeyboardInterrupt:
+        complete = False
+
+    run = Run(environment=environment, results=bag.results(), cases=infos, complete=complete)
+    publish(run, bag.directory)
+    journal.close()
+    verdict = verdict_of(run)
+    progress.interrupt(f"{bag}\nreport: {shown_path(bag.directory, Path.cwd())}\n{verdict}")
+    return verdict.exit_code
+
+
+def _chosen_cases(args: argparse.Namespace) -> list[Case]:
+    cases, errors = load_all(args.paths or [bundled_cases() / "programs.yaml"])
+    if errors:
+        raise ValueError("\n".join(map(str, errors)))
+    if unknown := set(args.grad_case or ()) - {case.name for case in cases}:
+        raise ValueError(f"no case is named {min(unknown)!r}")
+    return [c for c in cases if c.fuzzes and (not args.grad_case or c.name in args.grad_case)]
+
+
+class _Bag:
+    """For each target, one result of each way to fail; failing that, its best result."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._draws: Counter[Target] = Counter()
+        self._failures: dict[tuple[Target, tuple[str, ...]], Result] = {}
+        self._others: dict[Target, Result] = {}
+
+    def add(self, played: Round, result: Result) -> Result | None:
+        """Gives the result back if it is a new way to fail."""
+        target, result = played.target, _named(played, result)
+        self._draws[target] += result.fuzz.draws if result.fuzz else 0
+        if result.outcome != "failed":
+            if target not in self._others or result.outcome == "passed":
+                self._others[target] = result
+            return None
+        if (key := (target, tuple(failed_checks(result)))) in self._failures:
+            return None
+        suffix = f"-{played.settings.seed}"
+        self._failures[key] = with_shrunk_case_saved(result, self.directory, Path.cwd(), suffix)
+        return self._failures[key]
+
+    def results(self) -> list[Result]:
+        failing = {target for target, _ in self._failures}
+        others = [
+            replace(result, fuzz=result.fuzz and replace(result.fuzz, draws=self._draws[target]))
+            for target, result in self._others.items()
+            if target not in failing
+        ]
+        return [*self._failures.values(), *others]
+
+    def __str__(self) -> str:
+        by_backend: Counter[str] = Counter()
+        for target, draws in self._draws.items():
+            by_backend[target.backend] += draws
+        draws_text = ", ".join(f"{name} {n:,}" for name, n in sorted(by_backend.items()) if n)
+        return f"draws: {draws_text or 'none yet'}; findings: {len(self._failures)}"
+
+
+def _named(played: Round, result: Result) -> Result:
+    target, here = played.target, Path.cwd()
+    name = f"{target.case}[{target.backend}-fuzz]"
+    rerun = ["gradharness", "run", f"{target.file}::{name}", *played.settings.as_options()]
+    if result.device == NOWHERE and played.settings.device == "cuda":
+        result = replace(result, outcome="failed")
+    result = replace(result, id=f"{shown_path(target.file, here)}::{name}", rerun=shlex.join(rerun))
+    return with_shown_paths(replace(result, case=target.case, kind="fuzz"), here)
+
+
+class _Progress:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._live = seconds, sys.stdout.isatty()
+        self._started = self._last_shown = time.monotonic()
+
+    def show(self, bag: _Bag) -> None:
+        now = time.monotonic()
+        elapsed = now - self._started
+        filled = min(20, int(20 * elapsed / self._seconds))
+        line = f"[{'#' * filled:-<20}] {elapsed:.0f}/{self._seconds:.0f} s  {bag}"
+        if self._live:
+            print(f"\r\x1b[K{line}", end="", flush=True)
+        elif now > self._last_shown + _SECONDS_BETWEEN_LINES:
+            print(line, flush=True)
+            self._last_shown = now
+
+    def interrupt(self, text: str) -> None:
+        print(("\r\x1b[K" if self._live else "") + text, flush=True)

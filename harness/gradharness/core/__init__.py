@@ -1,0 +1,1 @@
+"""Plain data and vocabulary that every layer uses. This file must import nothing."""

@@ -1,0 +1,52 @@
+"""Making findings that point at the user's code."""
+
+import linecache
+from dataclasses import replace
+from typing import Any
+
+from gradharness.core.errors import HarnessError
+from gradharness.core.names import CheckName, Phase
+from gradharness.core.results import Fault, Finding, Remark, Result
+from gradharness.core.source_lines import Site
+
+
+def finding(
+    check: CheckName, phase: Phase, message: str, site: Site | None, **details: Any
+) -> Finding:
+    if site is None:
+        return Finding(check, phase, message, **details)
+    text = linecache.getline(site.file, site.line).strip() or None
+    return Finding(check, phase, message, site.file, site.line, text, **details)
+
+
+def introduced(how: str, found: Finding) -> Finding:
+    """`how` says what was different about the run that it comes from."""
+    return replace(found, message=f"{how} {found.message}")
+
+
+def fault_of(error: BaseException) -> Fault:
+    """Return who is at fault for an exception, going by it and by those that caused it."""
+    if isinstance(error, HarnessError):
+        return "harness"
+    if isinstance(error, ImportError | SyntaxError):
+        return "loading"
+    return fault_of(error.__cause__) if error.__cause__ else "code"
+
+
+def unaudited(reason: str) -> Remark:
+    """Return the remark that says why the CUDA driver was not watched."""
+    return Remark("host_read", "note", f"not audited: {reason}", "unaudited")
+
+
+def error_result(
+    backend: str, device: str, message: str, site: Site | None, fault: Fault = "code"
+) -> Result:
+    """For an item or a draw that ended before its checks could run."""
+    found = finding("error", "forward", message, site, fault=fault)
+    return Result(
+        backend=backend,
+        device=device,
+        outcome="failed",
+        checks={"error": "failed"},
+        findings=[found],
+    )

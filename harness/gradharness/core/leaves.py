@@ -1,0 +1,77 @@
+"""An array argument before any backend has it: NumPy values, and how to present them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from gradharness.core.dtypes import HostArray, round_to, widest
+from gradharness.core.names import Domain, Layout, Place
+
+GAP = 77  # Wrong but finite, so that a kernel that reads between the elements stands out.
+ALIGNED = 64  # An offset, in elements, that no kernel finds misaligned.
+
+
+class View(NamedTuple):
+    """What an array may have besides a dtype and strides. Only some backends have these."""
+
+    offset: int = 0  # of the first element in the buffer
+    conjugated: bool = False  # The buffer holds the conjugates of the values.
+    weak: bool = False  # It takes the dtype of whatever it meets, as a Python number does.
+
+
+PLAIN_VIEW = View()
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    path: str  # "model.scale", "xs[0]"
+    value: HostArray  # as `round_to(..., dtype)` leaves it
+    dtype: str
+    place: Place = "device"
+    layout: Layout = "contiguous"
+    grad: bool = True
+    domain: Domain | None = None
+    bounds: tuple[float, float] | None = None
+    state: bool = False  # a module's buffer, which the forward pass may update
+    view: View = PLAIN_VIEW
+
+    def holding(self, values: npt.ArrayLike) -> Self:
+        return replace(self, value=round_to(values, self.dtype))
+
+    def widened(self) -> Self:
+        """The same point in 64 bits."""
+        dtype = widest(self.dtype)
+        # A weak array would be narrowed again by any constant of f's.
+        view = self.view if dtype == self.dtype else self.view._replace(weak=False)
+        return replace(self, dtype=dtype, view=view).holding(self.value)
+
+    def memory(self) -> tuple[HostArray, tuple[int, ...]]:
+        """A fresh flat buffer and strides, in elements, that show `value` in this leaf's layout."""
+        value = self.value
+        strides = _strides(value, self.layout)
+        if self.layout == "contiguous":
+            return value.flatten(), strides
+        size = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, strides, strict=True))
+        buffer = np.full(size if value.size else 0, GAP, dtype=value.dtype)
+        byte_strides = [stride * value.itemsize for stride in strides]
+        np.lib.stride_tricks.as_strided(buffer, value.shape, byte_strides)[...] = value
+        return buffer, strides
+
+
+def _strides(value: HostArray, layout: Layout) -> tuple[int, ...]:
+    axes = list(range(value.ndim))  # slowest first
+    if layout == "transposed":
+        axes[-2:] = reversed(axes[-2:])
+    elif layout == "channels_last" and value.ndim >= 3:
+        axes.append(axes.pop(1))
+    elif layout == "broadcast" and value.size:
+        # Only an axis along which nothing varies can share memory: a layout never alters values.
+        axes = [axis for axis in axes if (value != value.take([0], axis)).any()]
+    step = 2 if layout == "strided" else 1
+    strides = [0] * value.ndim
+    for rank, axis in enumerate(axes):
+        strides[axis] = step * math.prod(max(value.shape[a], 1) for a in axes[rank + 1 :])
+    return tuple(strides)

@@ -1,1 +1,0 @@
-"""Watching code for scalar indexing, reads from the device and copies across."""

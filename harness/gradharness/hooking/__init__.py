@@ -1,0 +1,1 @@
+"""What the backends' hooks are built from: patching, and the recorder that they report to."""

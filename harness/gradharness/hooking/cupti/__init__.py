@@ -1,0 +1,1 @@
+"""Tracing the CUDA driver through NVIDIA's profiling interface, CUPTI."""

@@ -1,0 +1,149 @@
+"""Where hooks report to. A hook calls `record`; a `Recorder` that is listening keeps the event."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from gradharness.core.names import GuardName, Phase
+from gradharness.core.results import DriverCounts, Event, Finding, Remark
+from gradharness.core.source_lines import Site, called_by_framework, user_site
+
+
+@dataclass(eq=False)
+class Recorder:
+    phase: Phase = "forward"
+    events: list[Event] = field(default_factory=list)
+    rule_reports: list[Finding | Remark] = field(default_factory=list)
+    rule_sites: list[Site] = field(default_factory=list)  # of the hand-written rules that ran
+    compiled_rules: list[str] = field(default_factory=list)  # the names of those with no Python
+    audit: dict[Phase, DriverCounts] | None = None
+    unaudited: str | None = None  # why a run on a real GPU has no audit
+    heard: set[Site | None] = field(default_factory=set)  # where hooks saw a crossing, this pass
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.recorders: list[Recorder] = []
+        self.depth = {"quiet": 0, "allow_scalar": 0}
+
+
+_thread = _ThreadState()
+_everywhere: list[Recorder] = []
+
+
+class _Scope(ContextDecorator):
+    """A reentrant switch for this thread. A class, not a generator: hooks enter it constantly."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.entries = name, 0
+
+    def __enter__(self) -> None:
+        self.entries += 1
+        _thread.depth[self._name] += 1
+
+    def __exit__(self, *_: object) -> None:
+        _thread.depth[self._name] -= 1
+
+
+_QUIET, _ALLOW_SCALAR = _Scope("quiet"), _Scope("allow_scalar")
+
+# What else `allow_scalar` enters: a backend that caches traces must write the permit into them.
+permit_scopes: list[Callable[[], AbstractContextManager[object]]] = []
+
+
+def quiet() -> _Scope:
+    """Record nothing inside: the harness's own work, or the rest of an operation just recorded."""
+    return _QUIET
+
+
+@contextmanager
+def allow_scalar() -> Iterator[None]:
+    """Permit scalar indexing and reads from the device inside, on purpose."""
+    with _ALLOW_SCALAR, ExitStack() as stack:
+        for scope in permit_scopes.copy():
+            stack.enter_context(scope())
+        yield
+
+
+def is_excused() -> bool:
+    """Whether this thread may read from the device now."""
+    return any(_thread.depth.values())
+
+
+def scopes_entered() -> int:
+    """A count that moves whenever any thread is excused."""
+    return _QUIET.entries + _ALLOW_SCALAR.entries
+
+
+@contextmanager
+def listening(recorder: Recorder) -> Iterator[None]:
+    _thread.recorders.append(recorder)
+    _everywhere.append(recorder)
+    try:
+        yield
+    finally:
+        _everywhere.remove(recorder)
+        _thread.recorders.remove(recorder)
+
+
+@contextmanager
+def isolated(recorder: Recorder) -> Iterator[Recorder]:
+    """Give this thread's events to `recorder` alone, whatever guards and permits surround it."""
+    outer = _thread.recorders, _thread.depth
+    _thread.recorders, _thread.depth = [recorder], dict.fromkeys(_thread.depth, 0)
+    try:
+        yield recorder
+    finally:
+        _thread.recorders, _thread.depth = outer
+
+
+def listeners() -> list[Recorder]:
+    """This thread's recorders; a thread with none may be working for any of the others."""
+    if _thread.depth["quiet"]:
+        return []
+    return _thread.recorders or _everywhere.copy()
+
+
+def record(
+    check: GuardName,
+    operation: str,
+    *,
+    note: bool = False,
+    site: Site | None = None,
+    phase: Phase | None = None,
+    count: int = 1,
+) -> None:
+    """Report one operation, named as the user would write it. `site` defaults to the caller's."""
+    recorders = listeners()
+    if not recorders or (check != "transfer" and _thread.depth["allow_scalar"]):
+        return
+    if check == "scalar_index" and site is None and called_by_framework():
+        return
+    running = None if site and check == "scalar_index" else user_site()
+    file, line = site or running or (None, None)
+    for recorder in recorders:
+        if check != "scalar_index":
+            recorder.heard.update((running, site or running))
+        event = Event(check, phase or recorder.phase, operation, file, line, note, count)
+        recorder.events.append(event)
+
+
+def report_rule(report: Finding | Remark) -> None:
+    """Report what is amiss with something that a hand-written rule returned."""
+    for recorder in listeners():
+        recorder.rule_reports.append(report)
+
+
+def report_rule_site(site: Site | None) -> None:
+    """Report that a hand-written rule ran, which makes it the suspect for a wrong gradient."""
+    for recorder in listeners():
+        if site is not None and site not in recorder.rule_sites:
+            recorder.rule_sites.append(site)
+
+
+def report_compiled_rule(name: str) -> None:
+    """The same for a rule that has no line to point at."""
+    for recorder in listeners():
+        if name not in recorder.compiled_rules:
+            recorder.compiled_rules.append(name)

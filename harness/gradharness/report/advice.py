@@ -1,0 +1,96 @@
+"""What usually lies behind a failure of each check, and what to do about it."""
+
+from typing import NamedTuple
+
+from gradharness.core.names import CheckName
+
+
+class Advice(NamedTuple):
+    cause: str
+    remedy: str
+
+
+ADVICE: dict[CheckName, Advice] = {
+    "error": Advice(
+        "the code raised, crashed or ran out of time",
+        "mend the line shown; a case that is only slow takes a larger `timeout`",
+    ),
+    "device": Advice(
+        "an array was made without a device, or a rule left its cotangent where the output was",
+        "make arrays with `device=device_of(x)` or `zeros_like`; cross with `to_host` and "
+        "`to_device`, whose gradients cross back",
+    ),
+    "shape": Advice(
+        "the forward pass broadcast an input, and the rule did not sum over those axes",
+        "sum the cotangent over the broadcast axes and reshape it to the input's shape",
+    ),
+    "dtype": Advice(
+        "a constant or a fresh array in the rule has a dtype of its own",
+        "make arrays with `dtype=x.dtype`, or cast the cotangent to its input's dtype",
+    ),
+    "structure": Advice(
+        "the rule took a container for an array, or left out an argument or a field",
+        "return one cotangent for each argument, in the same containers; None stands for zero",
+    ),
+    "scalar_index": Advice(
+        "a Python loop or a generic fallback walks the array, and each element costs a kernel",
+        "use slices and whole-array operations; if it is meant, wrap it in `allow_scalar()` or "
+        "set `allow: {scalar_index: N}`",
+    ),
+    "host_read": Advice(
+        "Python needs the value, for a branch, a number or a shape, and must wait for the device",
+        "keep the value on the device, with `where` for branches and masks; if it is meant, wrap "
+        "it in `allow_scalar()` or set `allow: {host_read: N}`",
+    ),
+    "transfer": Advice(
+        "a constant or an index is built on the host and copied on every call",
+        "make it on the device; cross on purpose with `to_host` or `to_device`, or set "
+        "`allow: {transfer: N}`",
+    ),
+    "scaling": Advice(
+        "a loop runs over rows or elements, with a kernel launch or more for each",
+        "use one operation over the whole axis; if the loop is meant, mark the dim `loop: true`",
+    ),
+    "value": Advice(
+        "the forward pass differs between backends, or loses precision in the input's dtype",
+        "compare the formula with the reference's, and look for cancellation or overflow",
+    ),
+    "finite": Advice(
+        "0 * inf or 0 / 0 in the backward pass, often in the branch that `where` did not take",
+        "make the input of the risky operation safe first: `sqrt(where(ok, x, 1))`",
+    ),
+    "gradient": Advice(
+        "a backward rule is not the derivative of its forward pass",
+        "mend the rule; if it differs on purpose, state the truth in `expect` or give the reason "
+        "in `skip: {gradient: ...}`; if it solves to some accuracy, give that as `tolerance`",
+    ),
+    "mutation": Advice(
+        "an in-place operation writes to an input or to the cotangent, which others still need",
+        "use the out-of-place form, or copy the array first",
+    ),
+    "layout": Advice(
+        "a kernel or a view assumes contiguous memory",
+        "respect the strides, or make the input and the cotangent contiguous first",
+    ),
+    "repeatable": Advice(
+        "state survives between calls, a rule writes to what it saved, memory is read before it "
+        "is written, or threads race",
+        "initialise every buffer, keep state in the arguments, and draw from the seeded generator",
+    ),
+    "forward_mode": Advice(
+        "the forward-mode rule is not the derivative of the forward pass",
+        "mend the JVP rule, which is written apart from the backward rule",
+    ),
+    "second_order": Advice(
+        "the backward rule uses a value that is detached from the input",
+        "compute the rule from the inputs, with differentiable operations",
+    ),
+    "compiled": Advice(
+        "the compiler rewrote an operation, or tracing froze a value that should vary",
+        "narrow the case down to the operation that differs, and keep that one eager",
+    ),
+    "batched": Advice(
+        "a rule names an axis by its position, or a batching rule mixes the examples",
+        "count axes from the end, or mend the batching rule",
+    ),
+}

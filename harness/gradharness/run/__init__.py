@@ -1,0 +1,1 @@
+"""Running a function forward and backward on a backend, with or without the guards."""

@@ -1,0 +1,59 @@
+"""From events to findings: what is over its allowance fails, one finding for each line."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+
+from gradharness.core.findings import finding
+from gradharness.core.names import GUARDS, GuardName
+from gradharness.core.results import Event, Finding, Remark
+from gradharness.core.source_lines import Site
+
+_WHAT_HAPPENED: dict[GuardName, str] = {
+    "scalar_index": "touches a single element of a device array",
+    "host_read": "reads a value back from the device",
+    "transfer": "copies an array between host and device",
+}
+
+
+def read_allowances(allow: object) -> dict[GuardName, float]:
+    """A user's `allow=`, checked, with infinity for "any"."""
+    if allow is None:
+        return {}
+    if not isinstance(allow, Mapping):
+        raise TypeError(f'allow maps guards to counts, as in {{"host_read": 1}}: {allow!r}')
+    for name, count in allow.items():
+        if name not in GUARDS:
+            raise ValueError(f"allow names {name!r}: expected one of {', '.join(GUARDS)}")
+        whole = isinstance(count, Integral) and not isinstance(count, bool) and int(count) >= 0
+        if not whole and count != "any":
+            raise ValueError(f'allow gives {name} {count!r}: expected a count or "any"')
+    return {name: math.inf if count == "any" else int(count) for name, count in allow.items()}
+
+
+def tally(events: Iterable[Event]) -> list[Event]:
+    """Equal events merged into one with a count, in the order of first appearance."""
+    counts: Counter[Event] = Counter()
+    for event in events:
+        counts[replace(event, count=1)] += event.count
+    return [replace(event, count=count) for event, count in counts.items()]
+
+
+def judge(
+    events: Sequence[Event], guard: GuardName, allowed: float, fallback: Site | None = None
+) -> Iterator[Finding | Remark]:
+    """`fallback` is blamed for an event that has no line of its own."""
+    merged = tally(event for event in events if event.check == guard)
+    total = sum(event.count for event in merged if not event.note)
+    for event in merged:
+        times = f", {event.count:,} times" if event.count > 1 else ""
+        message = f"{event.operation} {_WHAT_HAPPENED[guard]}{times}"
+        if event.note:
+            yield Remark(guard, "note", f"{message} (the library's own doing)")
+        elif total > allowed:
+            if allowed:
+                message += f" ({total:,} in all, {allowed:,.0f} allowed)"
+            site = Site(event.file, event.line) if event.file and event.line else fallback
+            yield finding(guard, event.phase, message, site, count=event.count)

@@ -1,0 +1,1 @@
+"""Test items: the example, the fuzzing and the planted bugs of each case. No pytest here."""

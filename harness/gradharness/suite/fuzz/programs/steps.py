@@ -1,0 +1,165 @@
+"""The steps that programs are made of. Each adds lines that are valid on every backend."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gradharness.core.names import Place
+from gradharness.suite.fuzz.programs.draft import MAX_RANK, Draft, Shape, Variable
+
+Step = Callable[[Draft, Variable], None]
+
+# How to pack two arrays, and how to get each back.
+_STRUCTS = (
+    ("({}, {})", "[0]", "[1]"),
+    ("[{}, {}]", "[0]", "[1]"),
+    ("dict(a={}, b={})", "['a']", "['b']"),
+    ("Pair({}, {})", ".a", ".b"),
+    ("Named({}, {})", ".a", ".b"),
+    ("Pair([{}], dict(b={}))", ".a[0]", ".b['b']"),
+)
+
+# What a program's module needs before `f`, by the name that calls for it.
+HELPERS = {
+    "Pair": "@dataclasses.dataclass\nclass Pair:\n    a: object\n    b: object\n",
+    "Named": "Named = collections.namedtuple('Named', 'a b')\n",
+    "through_rule": (
+        "@custom_vjp\ndef through_rule(tree):\n    return tree\n\n"
+        "@through_rule.backward\ndef _(g, tree):\n    return g\n"
+    ),
+}
+
+
+def _hop(draft: Draft, x: Variable) -> None:
+    there: Place = "host" if x.place == "device" else "device"
+    draft.let(f"to_{there}({x.name})", x, place=there)
+
+
+def _elementwise(draft: Draft, x: Variable) -> None:
+    draft.let(draft.choose(("2 * {}", "xp.tanh({})", "xp.sin({})", "-{}")).format(x.name), x)
+
+
+def _broadcast(draft: Draft, x: Variable) -> None:
+    kept = x.shape[draft.choose(range(len(x.shape) + 1)) :]
+    fresh = tuple(draft.size() if n == 1 else draft.choose((n, 1)) for n in kept)
+    other = draft.partner(x, lambda shape: _broadcastable(shape, x.shape), fresh)
+    shape = np.broadcast_shapes(x.shape, other.shape)
+    draft.let(f"{x.name} {draft.choose('+*-')} {other.name}", x, shape)
+
+
+def _broadcastable(a: Shape, b: Shape) -> bool:
+    return all(m == n or 1 in (m, n) for m, n in zip(reversed(a), reversed(b), strict=False))
+
+
+def _reduce(draft: Draft, x: Variable) -> None:
+    axis, keep = draft.choose((None, *range(len(x.shape)))), draft.choose((False, True))
+    reduced = range(len(x.shape)) if axis is None else [axis]
+    # Of nothing there is a sum, but no mean and no maximum.
+    name = draft.choose(("sum", "mean", "max") if all(x.shape) else ("sum",))
+    shape = [1 if i in reduced else n for i, n in enumerate(x.shape) if keep or i not in reduced]
+    draft.let(f"xp.{name}({x.name}, axis={axis}, keepdims={keep})", x, tuple(shape))
+
+
+def _reshape(draft: Draft, x: Variable) -> None:
+    size = math.prod(x.shape)
+    shapes = [(size,), x.shape[::-1], (1, size), (size, 1, 1), *([()] if size == 1 else [])]
+    shapes += [(n, size // n) for n in (2, 3) if size % n == 0]
+    shape = draft.choose(shapes)
+    draft.let(f"xp.reshape({x.name}, {shape})", x, shape)
+
+
+def _transpose(draft: Draft, x: Variable) -> None:
+    axes = (*range(1, len(x.shape)), 0)
+    draft.let(f"xp.permute_dims({x.name}, {axes})", x, tuple(x.shape[i] for i in axes))
+
+
+def _slice(draft: Draft, x: Variable) -> None:
+    axis = draft.choose(range(len(x.shape)))
+    n = x.shape[axis]
+    start, step = draft.choose(range(n + 1)), draft.choose((1, 2))
+    stop = draft.choose(range(n, start - 1, -1))
+    shape = _resized(x.shape, axis, len(range(start, stop, step)))
+    draft.let(_indexed(x, axis, f"{start}:{stop}:{step}"), x, shape)
+
+
+def _row(draft: Draft, x: Variable) -> None:
+    """One element only on the host, where that is legal."""
+    axis = draft.choose(range(len(x.shape)))
+    if not x.shape[axis] or (len(x.shape) == 1 and x.place == "device"):
+        _slice(draft, x)
+    else:
+        index = draft.choose(range(x.shape[axis])) - draft.choose((0, x.shape[axis]))
+        draft.let(_indexed(x, axis, str(index)), x, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def _chunk(draft: Draft, x: Variable) -> None:
+    axis = draft.choose(range(len(x.shape)))
+    n = x.shape[axis]
+    cut = draft.choose((n // 2, *range(n + 1)))
+    parts = f"[{_indexed(x, axis, f'0:{cut}')}, {_indexed(x, axis, f'{cut}:{n}')}]"
+    name = _struct(draft, draft.choose(("{}", "through_rule({})")).format(parts))
+    for index, size in enumerate((cut, n - cut)):
+        draft.let(f"{name}[{index}]", x, _resized(x.shape, axis, size))
+
+
+def _concat(draft: Draft, x: Variable) -> None:
+    axis = draft.choose(range(len(x.shape)))
+
+    def fits(shape: Shape) -> bool:
+        return len(shape) == len(x.shape) and _resized(shape, axis, x.shape[axis]) == x.shape
+
+    other = draft.partner(x, fits, _resized(x.shape, axis, draft.size()))
+    shape = _resized(x.shape, axis, x.shape[axis] + other.shape[axis])
+    draft.let(f"xp.concat([{x.name}, {other.name}], axis={axis})", x, shape)
+
+
+def _stack(draft: Draft, x: Variable) -> None:
+    other = draft.partner(x, x.shape.__eq__, x.shape)
+    draft.let(f"xp.stack([{x.name}, {other.name}])", x, (2, *x.shape))
+
+
+def _matmul(draft: Draft, x: Variable) -> None:
+    inner = x.shape[-1]
+    fresh = draft.choose(((inner, draft.size()), (inner,)))
+    other = draft.partner(x, lambda shape: len(shape) in (1, 2) and shape[0] == inner, fresh)
+    draft.let(f"{x.name} @ {other.name}", x, x.shape[:-1] + other.shape[1:])
+
+
+def _pack(draft: Draft, x: Variable) -> None:
+    """Two arrays go into a struct, the struct goes somewhere, and both come out."""
+    other = draft.choose([*reversed(draft.variables), None]) or draft.leaf(draft.shape())
+    packing, *accessors = draft.choose(_STRUCTS)
+    journeys: dict[str, Place | None] = {
+        "{}": None,
+        "through_rule({})": None,
+        "to_host({})": "host",
+        "to_device({})": "device",
+    }
+    journey = draft.choose(list(journeys))
+    name = _struct(draft, journey.format(packing.format(other.name, x.name)))
+    for variable, accessor in zip((other, x), accessors, strict=True):
+        draft.let(name + accessor, variable, place=journeys[journey])
+
+
+def _struct(draft: Draft, expression: str) -> str:
+    name = f"s{len(draft.lines)}"
+    draft.lines.append(f"{name} = {expression}")
+    return name
+
+
+def _indexed(x: Variable, axis: int, index: str) -> str:
+    return f"{x.name}[{', '.join(index if i == axis else ':' for i in range(len(x.shape)))}]"
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def steps_for(x: Variable) -> list[Step]:
+    steps: list[Step] = [_elementwise, _hop, _broadcast, _reduce, _reshape, _pack]
+    if x.shape:
+        steps += [_slice, _row, _chunk, _concat, _matmul, _transpose]
+    if len(x.shape) < MAX_RANK:
+        steps.append(_stack)
+    return steps

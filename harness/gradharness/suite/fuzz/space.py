@@ -1,0 +1,109 @@
+"""What may vary from one draw of a case to the next, and the case that each draw amounts to."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
+
+from gradharness.cases.consistency import fits
+from gradharness.cases.inputs import (
+    NAMED_CONTAINERS,
+    SEQUENCES,
+    ArraySpec,
+    Spec,
+    StructSpec,
+    rewritten,
+)
+from gradharness.cases.parts import Pattern
+from gradharness.cases.posing import resized
+from gradharness.cases.schema import Case
+from gradharness.core.dtypes import is_complex
+from gradharness.core.names import Layout
+from gradharness.suite.fuzz.values import patterned
+
+_FEWEST_AXES: dict[Layout, int] = {
+    "contiguous": 0,
+    "transposed": 2,
+    "channels_last": 3,
+    "strided": 1,
+    "broadcast": 1,
+}
+_ELEMENTS = 2**20  # in a draw, unless the example is about as large: every dim at its max is slow
+
+
+class Form(NamedTuple):
+    """The part of a draw that a compiler specialises on. Choices are indices, simplest first."""
+
+    sizes: tuple[int, ...]
+    dtype: int = 0
+    container: int = 0
+
+
+class Filling(NamedTuple):
+    """The rest of a draw, with a choice for each array."""
+
+    layouts: tuple[int, ...]
+    patterns: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Draw:
+    form: Form
+    filling: Filling
+    seed: int
+
+
+class Space:
+    def __init__(self, case: Case, dims: list[str], *, has_layouts: bool) -> None:
+        self.case, self.arrays, fuzz = case, case.arrays, case.fuzz
+        self.dims = {name: case.fuzzed_sizes(name) for name in dims}
+        axes = max((len(s.drawn_shape(case.sizes)) for s in self.arrays.values()), default=0)
+        self.layouts: list[Layout] = [
+            layout
+            for layout, fewest in _FEWEST_AXES.items()
+            if has_layouts and fewest <= axes and layout in (fuzz.layouts or _FEWEST_AXES)
+        ] or ["contiguous"]
+        # Large values only on request: they overflow much code that is right for its purpose.
+        wanted = fuzz.values or set(get_args(Pattern)) - {"large"}
+        self.patterns: list[Pattern] = [p for p in get_args(Pattern) if p in wanted]
+        # None stands for what the case itself says.
+        self.dtypes = [None, *(fuzz.dtypes or ())]
+        self.containers = [None, *(fuzz.containers or ())]
+        self._most_elements = max(_ELEMENTS, 16 * self._elements(case.sizes))
+
+    def admits(self, sizes: tuple[int, ...]) -> bool:
+        """A size such as `n - 2` rules out some values of `n`."""
+        dims = self.case.sizes | dict(zip(self.dims, sizes, strict=True))
+        return fits(self.case, dims) and self._elements(dims) <= self._most_elements
+
+    def variant(self, draw: Draw) -> Case:
+        case = resized(self.case, dict(zip(self.dims, draw.form.sizes, strict=True)))
+        choices = dict(zip(self.arrays, zip(*draw.filling, strict=True), strict=True))
+        dtype, container = self.dtypes[draw.form.dtype], self.containers[draw.form.container]
+
+        def change(path: str, spec: Spec) -> Spec:
+            if isinstance(spec, StructSpec) and container and _can_become(spec, container):
+                return spec.model_copy(update={"struct": container})
+            if not isinstance(spec, ArraySpec):
+                return spec
+            layout, pattern = self.layouts[choices[path][0]], self.patterns[choices[path][1]]
+            applies = _FEWEST_AXES[layout] <= len(spec.drawn_shape(case.sizes))
+            update: dict[str, Any] = {"layout": layout if applies else "contiguous"}
+            if dtype and spec.inexact and (is_complex(dtype) or not is_complex(spec.dtype)):
+                update["dtype"] = dtype
+            spec = spec.model_copy(update=update)
+            if spec.shape is None or 0 in spec.drawn_shape(case.sizes):
+                return spec
+            value = patterned(path, spec, case.sizes, pattern, draw.seed)
+            return spec.model_copy(update={"value": value})
+
+        return case.model_copy(update={"inputs": rewritten(case.inputs, change)})
+
+    def _elements(self, dims: dict[str, int]) -> int:
+        return sum(math.prod(spec.drawn_shape(dims)) for spec in self.arrays.values())
+
+
+def _can_become(spec: StructSpec, container: str) -> bool:
+    if spec.struct in SEQUENCES:
+        return container in SEQUENCES
+    named = spec.struct in NAMED_CONTAINERS and container in NAMED_CONTAINERS
+    return named and all(spec.can_hold(container, name) for name in spec.children)

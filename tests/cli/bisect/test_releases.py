@@ -1,0 +1,122 @@
+"""Real uv environments, from a folder of wheels that the tests build."""
+
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from gradharness.cli.bisect.environments import Environments
+from gradharness.cli.bisect.probe import Probe
+from gradharness.cli.bisect.releases import Releases
+from gradharness.cli.main import main
+from gradharness.suite.settings import Settings
+from tests.cli.bisect.library import CASE, RIGHT, UNIMPORTABLE, WRONG
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    Path("wheels").mkdir()
+    Path("square.yaml").write_text(CASE)
+
+
+@pytest.fixture
+def releases(tmp_path):
+    environments = Environments(tmp_path / "cache", ["--no-index", "--find-links=wheels"])
+    return Releases("SquareLib", [], environments)
+
+
+def publish(version, source=RIGHT, *, name="squarelib", requires=()):
+    info = f"{name}-{version}.dist-info"
+    metadata = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+    files = {
+        f"{name}.py": source,
+        f"{info}/METADATA": "\n".join(["Metadata-Version: 2.1", *metadata]),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    with zipfile.ZipFile(f"wheels/{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+        wheel.writestr(f"{info}/RECORD", "".join(f"{p},,\n" for p in [*files, f"{info}/RECORD"]))
+
+
+def bisect(*arguments):
+    local = ["--no-index", "--find-links=wheels", "--cache-dir=cache"]
+    return main(["bisect", "square.yaml", "--package=squarelib", *local, *arguments])
+
+
+def judged(releases, version):
+    probe = Probe(Path("square.yaml").resolve(), "square", "numpy", Settings(fuzz=0, strict=True))
+    return releases.judge(probe)(version)
+
+
+def test_it_finds_a_fix_past_releases_that_cannot_be_installed_or_imported(capsys):
+    publish("0.8", WRONG)
+    publish("0.9", UNIMPORTABLE)
+    publish("0.10", WRONG, requires=["never-published"])
+    publish("0.11")
+    publish("1.0")
+    Path("squarelib.py").write_text(RIGHT)  # The project's own copy must not stand in for them.
+
+    assert bisect("--good=1.0", "--bad=0.8") == 0
+    said = capsys.readouterr().out
+    assert "0.9: skipped (cannot import squarelib: ModuleNotFoundError" in said
+    assert "0.10: skipped (cannot be installed" in said
+    assert said.split("\n\n")[1].splitlines()[:5] == [
+        "square[numpy] was fixed between these releases:",
+        "  last bad: squarelib 0.8",
+        "  skipped: squarelib 0.9",
+        "  skipped: squarelib 0.10",
+        "  first good: squarelib 0.11",
+    ]
+
+
+def test_the_line_holds_the_final_releases_between_its_ends(releases):
+    for version in ["0.1", "0.9", "0.9.post1", "0.9.1", "0.10", "0.11rc1", "0.11", "1.0rc1", "2.0"]:
+        publish(version)
+    expected = ["0.9", "0.9.post1", "0.9.1", "0.10", "0.11", "1.0rc1"]
+    assert releases.line("1.0rc1", "0.9") == expected
+
+
+def test_an_environment_is_kept_until_its_wheel_changes(releases):
+    publish("1.0", requires=["helper"])
+    publish("1.0", "", name="helper")
+    assert judged(releases, "1.0").state == "passes"
+    (environment,) = Path("cache").iterdir()
+    (environment / "untouched").touch()
+    assert judged(releases, "1.0").state == "passes"
+    assert list(Path("cache").glob("*/untouched")) == [environment / "untouched"]
+    publish("1.0", UNIMPORTABLE, requires=["helper"])
+    assert judged(releases, "1.0").state == "skipped"
+
+
+def test_where_the_guards_cannot_work_the_other_checks_still_run(releases):
+    without_hooks = (
+        "from gradharness.backends import numpy as backend\n"
+        "create = backend.create\n"
+        "backend.create = lambda device: create(device) if device == 'cpu' else backend.no_hook\n"
+    )
+    publish("1.0", without_hooks + WRONG)
+    judgement = judged(releases, "1.0")
+    assert (judgement.state, judgement.checks) == ("fails", {"gradient"}), judgement.detail
+    assert judgement.detail.endswith("on the cpu, without guards")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--good=main", "--bad=1.0"], "'main' is not a version"),
+        (["--good=1.0", "--bad=1.0.0"], "the same release"),
+        (["--good=1.0", "--bad=7"], "no release of squarelib is numbered 7"),
+        (["--good=1.0", "--bad=2.0", "--package=squarelib>1"], "takes a name"),
+        (["--good=1.0", "--bad=2.0", "--package=absent"], "no release of absent"),
+        (["--good=1.0", "--bad=2.0", "--grad-backend=jax"], "runs on numpy, not on jax"),
+        (["--good=1.0", "--bad=2.0", "--setup=make"], "--setup is for commits"),
+    ],
+)
+def test_bad_input_is_named(arguments, complaint, capsys):
+    publish("1.0")
+    publish("2.0")
+    assert bisect(*arguments) == 4
+    assert complaint in capsys.readouterr().err
