@@ -25,5 +25,5 @@ def test_a_failed_proof_is_no_proof(monkeypatch):
     monkeypatch.setattr("gradharness.hooking.recorder.listeners", list)
     with arming.proving_once():
         for _ in range(2):
-            with pytest.raises(GuardDisarmed, match="the transfer guard of numpy"):
+            with pytest.raises(GuardDisarmed, match="did not fire"):
                 arm_twice()
