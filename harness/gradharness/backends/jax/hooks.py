@@ -9,11 +9,11 @@ import jax
 from jax._src.array import ArrayImpl
 
 from gradharness.backends.jax import indexing, native_rules
-from gradharness.backends.jax.buffers import without_buffer_protocol
 from gradharness.backends.jax.crossings import Crossings
 from gradharness.backends.jax.devices import Sides, listing_the_default_device, watched
 from gradharness.backends.jax.executions import Executions
 from gradharness.backends.jax.marks import PERMIT
+from gradharness.hooking.cpython import without_buffer_protocol
 from gradharness.hooking.patching import SharedPatch
 from gradharness.hooking.recorder import permit_scopes
 

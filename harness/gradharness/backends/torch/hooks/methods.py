@@ -1,6 +1,5 @@
 """Hooks on `Tensor`'s methods, for what no kernel can tell: what the user wrote."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from gradharness.backends.torch.hooks.elements import holds_elements, is_one_ele
 from gradharness.backends.torch.hooks.events import Conversion, report_element, thread
 from gradharness.backends.torch.untraced import untraced
 from gradharness.core.trees import Array
+from gradharness.hooking.cpython import clear_sequence_slots
 from gradharness.hooking.patching import patched
 
 Method = Callable[..., Any]
@@ -40,12 +40,13 @@ def watched() -> Iterator[None]:
         **{name: functools.partial(_converting, label) for name, label in _CONVERSIONS.items()},
     }
     with ExitStack() as stack:
-        stack.callback(_disown_sequence_protocol, torch.Tensor)
+        # If tensors passed for sequences, `torch.tensor([x.sum()])` would ask for their length.
+        stack.callback(clear_sequence_slots, torch.Tensor)
         for name, hook in hooks.items():
             stack.enter_context(patched(torch.Tensor, name, hook))
         pickling = functools.partial(_converting, "pickling")
         stack.enter_context(patched(torch.storage.TypedStorage, "__reduce__", pickling))
-        _disown_sequence_protocol(torch.Tensor)
+        clear_sequence_slots(torch.Tensor)
         yield
 
 
@@ -101,23 +102,3 @@ def _iterating(method: Method) -> Method:
         return map(reported, items) if tensor.ndim == 1 and holds_elements(tensor) else items
 
     return iterate
-
-
-# Offsets, in pointers, within CPython's `PyTypeObject` and `PySequenceMethods`.
-_TP_AS_SEQUENCE = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p) + 11
-_SEQUENCE_SLOTS = {"__getitem__": 3, "__setitem__": 5}
-
-
-def _disown_sequence_protocol(cls: type) -> None:
-    """Assigning `__getitem__` makes CPython take a class for a sequence, even once it is deleted.
-
-    `torch.tensor([x.sum(), y.sum()])` would then ask each 0-d tensor for its length, and raise.
-    """
-    pointers = ctypes.POINTER(ctypes.c_void_p)
-    slots = ctypes.cast(ctypes.cast(id(cls), pointers)[_TP_AS_SEQUENCE], pointers)
-    for name, slot in _SEQUENCE_SLOTS.items():
-        if getattr(cls, name) is getattr(torch.Tensor, name):
-            slots[slot] = None
-    subclass: type
-    for subclass in cls.__subclasses__():
-        _disown_sequence_protocol(subclass)
