@@ -9,8 +9,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from gradharness.backends import get_backend
+from gradharness.cases.build.problem import build_problem
 from gradharness.cases.loading import load_file
-from gradharness.cases.posing import pose
 from gradharness.checks.runner import run
 from gradharness.suite.fuzz.search import fuzz_case
 
@@ -18,7 +18,7 @@ PLANTED = Path(__file__).parents[1] / "tests" / "suite" / "fuzz" / "planted.yaml
 
 
 def hunt(case, backend, seeds):
-    example = run(pose(case, backend, seed=0)).outcome
+    example = run(build_problem(case, backend, seed=0)).outcome
     results = [fuzz_case(case, backend, seed=seed, examples=None) for seed in range(seeds)]
     found = [result for result in results if result.outcome == "failed"]
     minimal = [r for r in found if r.reason.endswith(f"shrunk to {case.description}")]

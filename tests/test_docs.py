@@ -6,7 +6,7 @@ import pytest
 
 from gradharness.backends import get_backend
 from gradharness.cases.loading import load_bytes
-from gradharness.cases.schema import Case
+from gradharness.cases.schema.case import Case
 from gradharness.core.errors import Unavailable
 from gradharness.core.names import CHECK_NAMES
 from gradharness.plugin.options import OPTIONS

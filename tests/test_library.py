@@ -10,10 +10,10 @@ import array_api_compat.numpy
 import pytest
 
 from gradharness.backends import get_backend
+from gradharness.cases.build.problem import build_problem
 from gradharness.cases.discovery import case_files
 from gradharness.cases.loading import load_file
-from gradharness.cases.posing import pose
-from gradharness.cases.schema import Case
+from gradharness.cases.schema.case import Case
 from gradharness.checks.runner import run
 from gradharness.core.names import BACKENDS
 from gradharness.run.observe import evaluate
@@ -100,7 +100,7 @@ def covered_by(case):
         return {f"__{op}__"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "xp", Spy(backend.xp, used))
-        problem = pose(case, backend, seed=0)
+        problem = build_problem(case, backend, seed=0)
         evaluate(problem.subject, problem.leaves, 0)
     subscripts = {name for name, prefix in BY_PREFIX.items() if case.name.startswith(prefix)}
     return {name for name in used if name.rpartition(".")[2] == op} | subscripts
@@ -137,7 +137,7 @@ def test_the_name_of_a_top_level_file_selects_that_file_alone(library):
 
 def test_a_gradient_that_jax_leaves_on_its_default_device_gets_a_note(library):
     case = next(case for case in library if case.name == "sum_off_default_device")
-    result = run(pose(case, get_backend("jax", "sim"), seed=0))
+    result = run(build_problem(case, get_backend("jax", "sim"), seed=0))
     assert result.outcome == "passed"
     assert any(r.check == "device" and r.status == "note" for r in result.remarks)
 

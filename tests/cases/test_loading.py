@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from gradharness.cases import documents, limits
+from gradharness.cases import limits
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_bytes, load_file
-from gradharness.cases.schema import Case
+from gradharness.cases.schema.case import Case
 from gradharness.cases.writing import write_case
+from gradharness.cases.yaml import documents
 
 CLEAN = """\
 title: Größe
@@ -209,6 +210,6 @@ def test_loading_imports_no_framework_and_runs_no_code(load, tmp_path):
         "print(load_file(pathlib.Path('case.yaml'))[0].name,"
         "{'numpy', 'torch', 'jax', 'cupy'} & set(sys.modules))"
     )
-    source = str(Path(documents.__file__).parents[2])
+    source = str(Path(documents.__file__).parents[3])
     command = [sys.executable, "-c", f"import sys; sys.path.append({source!r});{script}"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "case set()\n"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from gradharness.cases.schema import json_schema
+from gradharness.cases.schema.case import json_schema
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
+from gradharness.cases.build.problem import build_problem
 from gradharness.cases.loading import load_file
-from gradharness.cases.posing import pose
 from gradharness.checks.runner import run
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +18,7 @@ def scaling_of(tmp_path, backend, body, dim="4"):
         f"code: |\n  def f(x):\n      x = x + 1\n      return {body}\n"
     )
     (case,) = load_file(tmp_path / "c.yaml")
-    return run(pose(case, backend, seed=0), only=["scaling"])
+    return run(build_problem(case, backend, seed=0), only=["scaling"])
 
 
 def test_a_loop_over_rows_is_found_at_its_line_with_the_counts(tmp_path, backend):

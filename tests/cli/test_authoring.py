@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gradharness.cases.schema import json_schema
+from gradharness.cases.schema.case import json_schema
 from gradharness.cli.main import main
 from tests.project import case
 

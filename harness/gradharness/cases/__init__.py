@@ -1,4 +1,4 @@
-"""Case files: `loading` reads them into `schema.Case`, and `posing` makes a `Problem` of one.
+"""Case files: `yaml` parses them, `schema` validates them, and `build` makes them runnable.
 
-Loading imports no framework, not even NumPy, and runs none of a case's code.
+Start at `loading`, which imports no framework, not even NumPy, and runs none of a case's code.
 """

@@ -1,6 +1,7 @@
 """What is wrong with a case, and where."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeAlias
@@ -19,7 +20,7 @@ class CaseError(Exception):
         return f"{self.file}:{self.line}: {self.message}"
 
 
-class Fault(ValueError):
+class Invalid(ValueError):
     """A `CaseError` in the making, raised by code that does not know the file."""
 
     def __init__(self, complaint: str, *key: str | int, line: int | None = None) -> None:
@@ -55,3 +56,18 @@ def shown(value: object) -> str:
         return "nothing" if value is None else str(value).lower()
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: str = "<case>"  # as it was given
+    line: int = 1  # where `text` starts
+    text: str = ""  # the whole document
+    lines: dict[str, int] = field(default_factory=dict)  # by key, unless it is its parent's
+    # Fixed at loading, since the working directory may change before the case runs.
+    path: Path = Path("<case>")
+
+    def error(self, fault: Invalid) -> CaseError:
+        keys = (dotted(fault.key[:length]) for length in range(len(fault.key), -1, -1))
+        nearest = next((self.lines[key] for key in keys if key in self.lines), self.line)
+        return CaseError(self.file, fault.line or nearest, str(fault))

@@ -1,18 +1,18 @@
 """Reading a case file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from gradharness.cases import limits
-from gradharness.cases.cache import cached
-from gradharness.cases.consistency import verify
-from gradharness.cases.errors import CaseError, Fault
-from gradharness.cases.fields import as_fault
-from gradharness.cases.origin import Origin
-from gradharness.cases.schema import Case
+from gradharness.cases.discovery import case_files
+from gradharness.cases.errors import CaseError, Invalid, Origin
+from gradharness.cases.schema.case import Case
+from gradharness.cases.schema.consistency import verify
+from gradharness.cases.schema.field_types import as_invalid
+from gradharness.cases.yaml.cache import cached
 
 
 def load_file(path: Path, cache: Path | None = None) -> list[Case | CaseError]:
@@ -31,7 +31,7 @@ def load_bytes(content: bytes, path: Path, cache: Path | None = None) -> list[Ca
         return [CaseError(path, 1, f"a case file may have at most {limits.FILE_BYTES >> 20} MiB")]
 
     def parse() -> Any:
-        from gradharness.cases import documents  # The YAML parser is slow to import.
+        from gradharness.cases.yaml import documents  # The YAML parser is slow to import.
 
         return documents.read(content, path.stem)
 
@@ -56,9 +56,9 @@ def _validated(
         case = case.model_copy(update={"origin": origin, "variables": entry["variables"]})
         verify(case)
     except ValidationError as invalid:
-        errors = (origin.error(as_fault(error)) for error in invalid.errors())
+        errors = (origin.error(as_invalid(error)) for error in invalid.errors())
         return min(errors, key=lambda error: error.line)
-    except Fault as fault:
+    except Invalid as fault:
         return origin.error(fault)
     return case
 
@@ -70,10 +70,38 @@ def _distinct(entries: list[Case | CaseError]) -> Iterator[Case | CaseError]:
     for entry in entries:
         if isinstance(entry, Case) and entry.name in names:
             complaint = f"{entry.name!r} is taken by the case on line {names[entry.name]}"
-            entry = entry.origin.error(Fault(f"{complaint}; give each case its own", "name"))
+            entry = entry.origin.error(Invalid(f"{complaint}; give each case its own", "name"))
         if isinstance(entry, Case):
             names[entry.name] = entry.origin.line
             yield entry
         elif str(entry) not in said:
             said.add(str(entry))
             yield entry
+
+
+class Catalogue:
+    def __init__(self) -> None:
+        self.files: dict[str, Path] = {}  # by the name of the case
+
+    def load(self, path: Path, cache: Path | None = None) -> Iterator[Case | CaseError]:
+        """As `load_file`, but a name that another file has taken is an error."""
+        for entry in load_file(path, cache):
+            if isinstance(entry, Case) and self.files.setdefault(entry.name, path) != path:
+                problem = (
+                    f"{entry.name!r} is already the name of a case in {self.files[entry.name]}"
+                )
+                yield CaseError(path, entry.info().line, f"name: {problem}")
+            else:
+                yield entry
+
+
+def load_all(paths: Sequence[Path]) -> tuple[list[Case], list[CaseError]]:
+    """Everything in these files and folders."""
+    catalogue = Catalogue()
+    entries = [entry for file in dict.fromkeys(case_files(paths)) for entry in catalogue.load(file)]
+    if not entries:
+        raise ValueError(f"no case is in {', '.join(map(str, paths))}")
+    return (
+        [entry for entry in entries if isinstance(entry, Case)],
+        [entry for entry in entries if isinstance(entry, CaseError)],
+    )

@@ -11,11 +11,11 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import LiteralScalarString
 
-from gradharness.cases.fields import Model
-from gradharness.cases.inputs import Dim
-from gradharness.cases.parts import Fuzz, Rules
-from gradharness.cases.schema import Case
-from gradharness.cases.snippets import Snippet
+from gradharness.cases.schema.case import Case
+from gradharness.cases.schema.field_types import Model
+from gradharness.cases.schema.inputs import Dim
+from gradharness.cases.schema.sections import Fuzz, Rules
+from gradharness.cases.yaml.snippets import Snippet
 
 _FIRST = ("name", "title", "source", "description")
 _LAST = ("dims", "inputs", "code", "bugs", "expect")

@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from gradharness.cases.catalogue import Catalogue
 from gradharness.cases.discovery import (
     bundled_cases,
     bundled_notice,
@@ -18,6 +17,7 @@ from gradharness.cases.discovery import (
     shown_path,
 )
 from gradharness.cases.errors import CaseError
+from gradharness.cases.loading import Catalogue
 from gradharness.plugin import options, sharding
 from gradharness.plugin.loading import collector_paused
 from gradharness.plugin.nodes import BrokenCase, CaseItem

@@ -12,12 +12,11 @@ import numpy as np
 from packaging.specifiers import SpecifierSet
 
 from gradharness.backends.protocol import Backend
+from gradharness.cases.build.loaded_code import case_settings, import_beside
+from gradharness.cases.build.problem import build_problem
+from gradharness.cases.build.undo_bug_patches import patches_undone
 from gradharness.cases.errors import CaseError
-from gradharness.cases.modules import import_beside
-from gradharness.cases.patches import patches_undone
-from gradharness.cases.posing import pose
-from gradharness.cases.schema import Case
-from gradharness.cases.sides import surroundings
+from gradharness.cases.schema.case import Case
 from gradharness.checks.runner import run
 from gradharness.core.errors import HarnessError, Unsupported
 from gradharness.core.findings import error_result, fault_of
@@ -73,16 +72,16 @@ def run_item(
         return skipped_result(backend, missing)
     try:
         # A case's module may change the framework's settings as it loads.
-        with surroundings(item.case, backend, settings.seed), np.errstate():
+        with case_settings(item.case, backend, settings.seed), np.errstate():
             if "error" in _known_failures(item, backend.name, backend.device):
-                pose(item.case, backend, seed=settings.seed)  # It loads the code.
+                build_problem(item.case, backend, seed=settings.seed)  # It loads the code.
                 excuse_errors()
             if item.bug is not None:
                 result = _run_bug(item.case, item.bug, backend, settings.seed, shelter)
             elif item.kind == "fuzz":
                 result = _run_fuzz(item, backend, settings)
             else:
-                result = run(pose(item.case, backend, seed=settings.seed))
+                result = run(build_problem(item.case, backend, seed=settings.seed))
     except Unsupported as limit:
         return skipped_result(backend, str(limit))
     except (RunFailed, CaseError, HarnessError) as error:
@@ -121,7 +120,7 @@ def _importable(name: str, case: Case) -> bool:
 
 def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
     # Hypothesis is slow to import.
-    from gradharness.suite.fuzz.programs.search import fuzz_programs
+    from gradharness.suite.fuzz.programs import fuzz_programs
     from gradharness.suite.fuzz.search import fuzz_case
 
     fuzz = fuzz_programs if item.case.fuzz.programs else fuzz_case
@@ -183,10 +182,10 @@ def _run_bug(case: Case, name: str, backend: Backend, seed: int, shelter: Shelte
         }
 
     def with_bug(checks: Collection[CheckName]) -> Result:
-        with patches_undone(lambda: pose(case, backend, seed=seed, bug=name)) as problem:
+        with patches_undone(lambda: build_problem(case, backend, seed=seed, bug=name)) as problem:
             return run(problem, checks)
 
-    clean = run(pose(case, backend, seed=seed), only=bug.caught_by)
+    clean = run(build_problem(case, backend, seed=seed), only=bug.caught_by)
     if clean.outcome == "skipped":
         return clean
     may_die = "error" in bug.caught_by and clean.outcome != "failed"

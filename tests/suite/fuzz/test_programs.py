@@ -1,13 +1,13 @@
 import pytest
 
 from gradharness.backends import get_backend
+from gradharness.cases.build.problem import build_problem
 from gradharness.cases.discovery import bundled_cases
 from gradharness.cases.loading import load_bytes, load_file
-from gradharness.cases.posing import pose
 from gradharness.checks.runner import run
 from gradharness.suite.fuzz import engine
-from gradharness.suite.fuzz.programs.composing import programs
-from gradharness.suite.fuzz.programs.search import fuzz_programs
+from gradharness.suite.fuzz.program_generator import programs
+from gradharness.suite.fuzz.programs import fuzz_programs
 from tests.project import case
 
 
@@ -52,7 +52,7 @@ def test_a_backends_bug_is_found_and_shrunk_to_a_case(gradient_stays_on_host, tm
 
     (shrunk,) = load_bytes(result.fuzz.shrunk_case.encode(), tmp_path / "shrunk.yaml")
     assert result.fuzz.shrunk_case.split("def f(x0):")[1].split()[:3] == ["v0", "=", "to_host(x0)"]
-    assert run(pose(shrunk, backend, seed=0)).checks["device"] == "failed"
+    assert run(build_problem(shrunk, backend, seed=0)).checks["device"] == "failed"
 
 
 def test_a_hunt_reports_what_it_finds_and_outlives_a_crash(project):

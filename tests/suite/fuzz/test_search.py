@@ -6,8 +6,8 @@ import hypothesis
 import pytest
 
 from gradharness.backends import get_backend
+from gradharness.cases.build.problem import build_problem
 from gradharness.cases.loading import load_bytes, load_file
-from gradharness.cases.posing import pose
 from gradharness.checks.runner import run
 from gradharness.suite.fuzz import engine
 from gradharness.suite.fuzz.plan import plan
@@ -32,13 +32,13 @@ def fuzzed(case, backend="numpy", examples=None, **options):
 def test_a_planted_bug_is_found_and_shrunk_to_a_case_that_fails_by_itself(name):
     case = PLANTED[name]
     backend = get_backend(case.backends[0])
-    assert run(pose(case, backend, seed=0)).outcome == "passed"
+    assert run(build_problem(case, backend, seed=0)).outcome == "passed"
     result = fuzzed(case, backend.name)
     assert (result.kind, result.outcome) == ("fuzz", "failed")
     assert result.reason.endswith(f"shrunk to {case.description}")
     shrunk = loaded(result.fuzz.shrunk_case)
     assert shrunk.name != case.name
-    assert run(pose(shrunk, backend, seed=99)).outcome == "failed"
+    assert run(build_problem(shrunk, backend, seed=99)).outcome == "failed"
 
 
 @pytest.mark.gpu

@@ -6,8 +6,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from gradharness.cli.bisect.probe import Probe
-from gradharness.cli.bisect.search import Flip, Judge, Judgement
+from gradharness.cli.bisect.probe import Judgement, Probe
+from gradharness.cli.bisect.search import Flip, Judge
 from gradharness.cli.bisect.tools import ToolFailed, call
 
 

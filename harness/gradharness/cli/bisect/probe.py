@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
-from gradharness.cli.bisect.search import Judgement
 from gradharness.core.names import BackendName, CheckName
 from gradharness.core.results import Result
 from gradharness.report.storage import RESULTS, load_run
@@ -20,6 +20,24 @@ from gradharness.suite.settings import Settings
 
 _HUNG = re.compile(r"^Timeout \(", re.MULTILINE)  # the last words of the watchdog
 _DETAIL = 200  # characters
+
+
+@dataclass(frozen=True)
+class Judgement:
+    state: Literal["passes", "fails", "skipped"]
+    detail: str = ""
+    checks: frozenset[str] = frozenset()  # those that failed; if none did, those that passed
+
+    def __str__(self) -> str:
+        return f"{self.state} ({self.detail})" if self.detail else self.state
+
+    def bearing_on(self, failure: "Judgement") -> "Judgement":
+        """Another failure is not this one, and a pass without its checks is no pass."""
+        if self.state == "skipped" or self.checks & failure.checks:
+            return self
+        if self.state == "fails":
+            return Judgement("skipped", f"fails in another way: {self.detail}")
+        return Judgement("skipped", f"{', '.join(sorted(failure.checks))} cannot be checked here")
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from gradharness.cli.bisect.environments import Environments, Pin
-from gradharness.cli.bisect.probe import Probe
-from gradharness.cli.bisect.search import Flip, Judge, Judgement
+from gradharness.cli.bisect.probe import Judgement, Probe
+from gradharness.cli.bisect.search import Flip, Judge
 from gradharness.cli.bisect.tools import ToolFailed
 
 # These work only in matching pairs, which old releases do not declare.

@@ -1,28 +1,13 @@
 """Binary search along a line of releases or commits, some of which cannot be judged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Protocol
+
+from gradharness.cli.bisect.probe import Judgement, Probe
+from gradharness.report.verdict import counted
 
 _INWARD = 5  # how many to try in place of an end that cannot be judged
-
-
-@dataclass(frozen=True)
-class Judgement:
-    state: Literal["passes", "fails", "skipped"]
-    detail: str = ""
-    checks: frozenset[str] = frozenset()  # those that failed; if none did, those that passed
-
-    def __str__(self) -> str:
-        return f"{self.state} ({self.detail})" if self.detail else self.state
-
-    def bearing_on(self, failure: "Judgement") -> "Judgement":
-        """Another failure is not this one, and a pass without its checks is no pass."""
-        if self.state == "skipped" or self.checks & failure.checks:
-            return self
-        if self.state == "fails":
-            return Judgement("skipped", f"fails in another way: {self.detail}")
-        return Judgement("skipped", f"{', '.join(sorted(failure.checks))} cannot be checked here")
 
 
 Judge = Callable[[str], Judgement]
@@ -87,3 +72,65 @@ def find_flip(
             high = middle
         progress(line[middle], seen[middle], len(untried()))
     return Flip(line[low], line[high], broke, seen[high if broke else low], line[low + 1 : high])
+
+
+class History(Protocol):
+    """Releases or commits, each named by a string."""
+
+    noun: str
+
+    def label(self, point: str) -> str: ...
+
+    def line(self, good: str, bad: str) -> list[str]:
+        """Both ends and what lies between, from old to new."""
+
+    def judge(self, probe: Probe) -> Judge: ...
+
+    def inside(self, flip: Flip) -> list[str]:
+        """A finer line to search, where the step at the flip brought in many."""
+
+
+def hunt(history: History, good: str, bad: str, probes: Sequence[Probe]) -> None:
+    """Find the flip on the first backend that has one."""
+    line, complaints = history.line(good, bad), []
+    for probe in probes:
+        item = f"{probe.case}[{probe.backend}]"
+        print(f"{item}: searching {counted(len(line), history.noun)}", flush=True)
+        try:
+            flip = _search(history, line, history.judge(probe))
+        except NoFlip as complaint:
+            complaints.append(f"{item}: {complaint}")
+        else:
+            print("", *_conclusion(history, item, flip), sep="\n")
+            return
+    raise NoFlip("\n".join(complaints))
+
+
+def _search(history: History, line: list[str], judge: Judge) -> Flip:
+    def progress(point: str, judgement: Judgement, left: int | None) -> None:
+        steps = f"  [{left:,} left, about {counted(left.bit_length(), 'step')}]" if left else ""
+        print(f"  {history.label(point)}: {judgement}{steps}", flush=True)
+
+    flip = find_flip(line, judge, progress, history.label)
+    while finer := history.inside(flip):
+        print(f"searching what {history.label(flip.after)} brought in", flush=True)
+        try:
+            inner = find_flip(finer, judge, progress, history.label)
+        except NoFlip:
+            break
+        if inner.broke != flip.broke or not inner.failure.checks & flip.failure.checks:
+            break
+        flip = inner
+    return flip
+
+
+def _conclusion(history: History, item: str, flip: Flip) -> Iterator[str]:
+    before, after = history.label(flip.before), history.label(flip.after)
+    verb, old, new = ("broke", "good", "bad") if flip.broke else ("was fixed", "bad", "good")
+    yield f"{item} {verb} between these {history.noun}s:"
+    yield f"  last {old}: {before}"
+    yield from (f"  skipped: {history.label(point)}" for point in flip.skipped)
+    yield f"  first {new}: {after}"
+    if flip.skipped:
+        yield f"The flip may be at a skipped {history.noun}, which could not be judged."
+    yield f"The failure: {flip.failure.detail}"

@@ -6,10 +6,10 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 
-from gradharness.cases.catalogue import Catalogue
 from gradharness.cases.discovery import bundled_cases, case_files, is_case_file
 from gradharness.cases.errors import CaseError
-from gradharness.cases.schema import Case
+from gradharness.cases.loading import Catalogue
+from gradharness.cases.schema.case import Case
 from gradharness.cli.project import configured_folders
 from gradharness.core.names import BACKENDS, BackendName
 

@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from gradharness.cases.catalogue import load_all
 from gradharness.cases.discovery import bundled_cases, bundled_notice
 from gradharness.cases.errors import CaseError
-from gradharness.cases.schema import Case
+from gradharness.cases.loading import load_all
+from gradharness.cases.schema.case import Case
 from gradharness.cli.project import configured_folders
 
 

@@ -48,8 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from gradharness.cli.bisect.commits import Commits
-    from gradharness.cli.bisect.hunt import hunt
     from gradharness.cli.bisect.probe import Probe
+    from gradharness.cli.bisect.search import hunt
     from gradharness.cli.bisect.target import find_case
     from gradharness.suite.settings import Settings
 

@@ -9,9 +9,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from gradharness.cases.catalogue import load_all
 from gradharness.cases.discovery import bundled_cases, shown_path
-from gradharness.cases.schema import Case
+from gradharness.cases.loading import load_all
+from gradharness.cases.schema.case import Case
 from gradharness.core.results import NOWHERE, Result, Run
 from gradharness.plugin.options import OPTIONS
 from gradharness.report.environment import describe_environment
@@ -20,7 +20,7 @@ from gradharness.report.paths import with_shown_paths, with_shrunk_case_saved
 from gradharness.report.publish import publish
 from gradharness.report.text import explain
 from gradharness.report.verdict import failed_checks, verdict_of
-from gradharness.suite.fuzz.hunt import Round, Target, hunt
+from gradharness.suite.fuzz.pool import Round, Target, hunt
 from gradharness.suite.settings import Settings
 from gradharness.suite.worker_resources import affordable_workers
 

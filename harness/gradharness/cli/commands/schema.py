@@ -9,7 +9,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from gradharness.cases.schema import json_schema
+    from gradharness.cases.schema.case import json_schema
 
     print(json.dumps(json_schema(), indent=2))
     return 0

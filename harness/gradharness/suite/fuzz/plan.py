@@ -3,18 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 from random import Random
 
 from hypothesis import strategies as st
 
 from gradharness.suite.fuzz import engine
-from gradharness.suite.fuzz.edges import around_powers, edge_sizes
 from gradharness.suite.fuzz.space import Draw, Filling, Form, Space
 
 # The default budget covers every edge and a few forms more, within these bounds.
 _FEWEST_DRAWS, _MOST_DRAWS, _BEYOND_EDGES = 64, 160, 8
 _MOST_POINTS = 2000  # They are drawn before anything runs. A larger budget has more draws of each.
+Sizes = tuple[int, ...]
 
 
 def plan(space: Space, seed: int, budget: int | None, *, compiles: bool) -> list[Draw]:
@@ -105,3 +106,40 @@ def _uniform(space: Space, layout: int, pattern: int) -> Filling:
     return Filling(
         (layout % len(space.layouts),) * arrays, (pattern % len(space.patterns),) * arrays
     )
+
+
+def edge_sizes(spans: Sequence[range], example: Sizes) -> Iterator[Sizes]:
+    """May repeat itself."""
+
+    def clamped(sizes: Sequence[int]) -> Sizes:
+        return tuple(min(max(n, span[0]), span[-1]) for n, span in zip(sizes, spans, strict=True))
+
+    def changed(base: Sizes, size: int, *which: int) -> Sizes:
+        return clamped([size if i in which else n for i, n in enumerate(base)])
+
+    count = len(spans)
+    # No size is 1 and no two are equal, so that one edge at a time is in play.
+    rising, falling = clamped(range(3, 3 + count)), clamped(range(1 + count, 1, -1))
+    yield clamped(example)
+    yield tuple(span[-1] for span in spans)
+    yield clamped([1] * count)
+    yield from (changed(rising, 1, i) for i in range(count))
+    yield from (changed(rising, 0, i) for i in range(count) if 0 in spans[i])
+    yield clamped([0] * count)
+    yield clamped([max([3, *(span[0] for span in spans)])] * count)
+    yield tuple(span[-1] if span[-1] % 2 else max(span[-1] - 1, span[0]) for span in spans)
+    yield from (rising, falling)
+    yield clamped([2] * count)
+    for i, j in combinations(range(count), 2):
+        yield changed(rising, max(2, spans[i][0], spans[j][0]), i, j)
+    yield from (changed(falling, spans[i][-1], i) for i in range(count))
+    # A block of 2**k has a tail at one more, and is not full at one less. The largest come first.
+    for offset in (1, -1, 0):
+        near = [around_powers(span, offset) or [n] for span, n in zip(spans, rising, strict=True)]
+        for rank in range(max(map(len, near), default=0)):
+            yield tuple(sizes[rank % len(sizes)] for sizes in near)
+
+
+def around_powers(span: range, offset: int) -> list[int]:
+    powers = range(span[-1].bit_length(), 1, -1)
+    return [size for k in powers if (size := 2**k + offset) in span]

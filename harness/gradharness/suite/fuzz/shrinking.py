@@ -8,15 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradharness.backends.protocol import Backend
+from gradharness.cases.build.problem import ProblemBuilder, build_problem
 from gradharness.cases.errors import CaseError
-from gradharness.cases.posing import Poser
-from gradharness.cases.schema import Case
+from gradharness.cases.loading import load_bytes
+from gradharness.cases.schema.case import Case
+from gradharness.cases.schema.inputs import Dim
+from gradharness.cases.schema.sections import Fuzz, code_for
+from gradharness.cases.writing import write_case
+from gradharness.checks.runner import run
 from gradharness.core.dtypes import HostArray, round_to
 from gradharness.core.names import CheckName
+from gradharness.run.observe import RunFailed
 from gradharness.suite.fuzz import engine
-from gradharness.suite.fuzz.judging import failed_checks, judge
-from gradharness.suite.fuzz.space import Draw, Filling, Form, Space
-from gradharness.suite.fuzz.values import within
+from gradharness.suite.fuzz.run_draw import failed_checks, judge
+from gradharness.suite.fuzz.space import Draw, Filling, Form, Space, within
 
 # The fewer elements a candidate has, the likelier it is to lack the value that fails by chance.
 _FEWEST_TRIES, _FEWEST_ELEMENTS_TRIED = 3, 12
@@ -25,8 +31,10 @@ _READABLE = 256  # elements
 
 
 class Shrinker:
-    def __init__(self, poser: Poser, space: Space, check: CheckName, deadline: float) -> None:
-        self._poser, self._space, self._check, self._deadline = poser, space, check, deadline
+    def __init__(
+        self, builder: ProblemBuilder, space: Space, check: CheckName, deadline: float
+    ) -> None:
+        self._builder, self._space, self._check, self._deadline = builder, space, check, deadline
         self._runs = 0
 
     @property
@@ -69,7 +77,7 @@ class Shrinker:
             return False
         self._runs += 1
         try:
-            return self._check in failed_checks(judge(self._poser, case, only={self._check}))
+            return self._check in failed_checks(judge(self._builder, case, only={self._check}))
         except CaseError:  # Rounding has taken the values out of their domain.
             return False
 
@@ -87,3 +95,39 @@ def _plainer(case: Case, path: str) -> Iterator[HostArray | None]:
         kept = (within(rounded, spec.bounds(case.sizes)) & (rounded != 0)) | (spec.value == 0)
         if kept.all():
             yield rounded
+
+
+def standalone(case: Case, backend: Backend, seed: int, check: CheckName) -> str:
+    # NumPy stays, as it is the reference.
+    backends = [name for name in case.backends if name in {"numpy", backend.name}]
+    used = [code_for(case.code, name) for name in backends]
+    update = {
+        "name": f"{case.name}_{backend.name}_shrunk",
+        "description": f"The smallest draw of {case.name} that fails `{check}` on {backend.name}.",
+        "named_backends": backends,
+        "dims": {name: _admitting_default(dim) for name, dim in case.dims.items()},
+        "code": {key: snippet for key, snippet in case.code.items() if snippet in used},
+        "overrides": {name: rules for name, rules in case.overrides.items() if name in backends},
+        "bugs": {},
+        "known": [],
+        "fuzz": Fuzz(examples=0),
+        "slow": False,
+        "seed": seed,
+    }
+    return write_case(case.model_copy(update=update))
+
+
+def fails_by_itself(text: str, original: Case, backend: Backend, check: CheckName) -> bool:
+    path = original.origin.path
+    (case,) = load_bytes(text.encode(), path.with_name(f"{path.stem}-shrunk.yaml"))
+    if isinstance(case, CaseError):
+        return False
+    try:
+        return check in failed_checks(run(build_problem(case, backend, seed=0), only={check}))
+    except RunFailed:
+        return check == "error"
+
+
+def _admitting_default(dim: Dim) -> Dim:
+    """`fuzz: {dims: ...}` may have drawn a size beyond the dim's own bounds."""
+    return dim if dim.default in dim.sizes else Dim(default=dim.default, loop=dim.loop)

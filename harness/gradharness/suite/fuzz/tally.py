@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from gradharness.cases.schema import Case
+from gradharness.cases.schema.case import Case
 from gradharness.core.names import CheckName
 from gradharness.core.results import FuzzReport, Remark, Result, Status
-from gradharness.suite.fuzz.judging import LAYOUT_REFUSED
+from gradharness.suite.fuzz.run_draw import LAYOUT_REFUSED
 
 # A check that could not decide one draw has still passed if it decided another.
 _PRECEDENCE: tuple[Status, ...] = ("failed", "passed", "inconclusive", "skipped", "not_applicable")

@@ -40,6 +40,6 @@ def _digest(data: bytes) -> bytes:
 
 @functools.cache
 def _own_source() -> bytes:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     # The interpreter decides what is a syntax error.
     return _digest(b"".join([sys.version.encode(), *(path.read_bytes() for path in sources)]))

@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradharness.cases import limits
-from gradharness.cases.errors import Fault, Key
-from gradharness.cases.nodes import Node, Text
-from gradharness.cases.snippets import holds_code
+from gradharness.cases.errors import Invalid, Key
+from gradharness.cases.yaml.snippets import holds_code
+from gradharness.cases.yaml.tree import Node, Text
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 
@@ -50,16 +50,16 @@ def expand(root: Node, default_name: str) -> Iterator[tuple[Node, dict[str, Any]
 
 def _axes(matrix: Node, document_size: int) -> dict[str, list[_Choice]]:
     if not isinstance(matrix.content, dict):
-        raise Fault("expected a mapping such as {op: [sin, cos]}", "matrix", line=matrix.line)
+        raise Invalid("expected a mapping such as {op: [sin, cos]}", "matrix", line=matrix.line)
     axes = {}
     for variable, node in matrix.content.items():
         key = ("matrix", variable)
         if not variable.isidentifier() or keyword.iskeyword(variable) or variable in {"f", "xp"}:
-            raise Fault("expected a Python name other than f and xp", *key, line=node.line)
+            raise Invalid("expected a Python name other than f and xp", *key, line=node.line)
         entries = node.content if isinstance(node.content, list) else [node]
         axes[variable] = [choice for entry in entries for choice in _choices(entry, key)]
         if node.is_null or not axes[variable]:
-            raise Fault("expected at least one value", *key, line=node.line)
+            raise Invalid("expected at least one value", *key, line=node.line)
     count = math.prod(map(len, axes.values()))
     shared = document_size - matrix.size
     size = sum(
@@ -68,7 +68,7 @@ def _axes(matrix: Node, document_size: int) -> dict[str, list[_Choice]]:
     )
     if count > limits.MATRIX_CASES or count * shared + size > limits.NODES:
         limit = f"{limits.MATRIX_CASES:,} cases and {limits.NODES:,} values"
-        raise Fault(f"{count:,} cases; the limit is {limit}", "matrix", line=matrix.line)
+        raise Invalid(f"{count:,} cases; the limit is {limit}", "matrix", line=matrix.line)
     return axes
 
 
@@ -79,7 +79,7 @@ def _choices(entry: Node, key: Key) -> Iterator[_Choice]:
     for value, patch in entry.content.items():
         if not (patch.is_null or isinstance(patch.content, dict)):
             complaint = "expected the keys of the case that differ for this value"
-            raise Fault(complaint, *key, value, line=patch.line)
+            raise Invalid(complaint, *key, value, line=patch.line)
         yield _Choice(Node(Text(value), patch.line), None if patch.is_null else patch)
 
 

@@ -1,17 +1,31 @@
 """A case's code on one backend: the side that is tested, or the side that is the reference."""
 
+import copy
+import itertools
+import linecache
+import os
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from gradharness.backends import using
 from gradharness.backends.protocol import Arrays, Backend
-from gradharness.cases import arguments, modules
-from gradharness.cases.errors import Fault
-from gradharness.cases.inputs import NAMED_CONTAINERS, SEQUENCES, ModuleSpec, StructSpec, walk
-from gradharness.cases.parts import code_for
-from gradharness.cases.schema import Case
-from gradharness.cases.snippets import Snippet
+from gradharness.cases.build import arguments
+from gradharness.cases.errors import Invalid
+from gradharness.cases.schema.case import Case
+from gradharness.cases.schema.inputs import (
+    NAMED_CONTAINERS,
+    SEQUENCES,
+    ModuleSpec,
+    StructSpec,
+    walk,
+)
+from gradharness.cases.schema.sections import code_for
+from gradharness.cases.yaml.snippets import Snippet, compiled
 from gradharness.core.dtypes import WIDE
 from gradharness.core.source_lines import Site, definition_site
 from gradharness.core.trees import Flat, flatten
@@ -19,8 +33,13 @@ from gradharness.hooking.recorder import quiet
 from gradharness.run.observe import blaming, evaluating, seeded
 from gradharness.run.problem import Function
 
+_numbers = itertools.count()
+_owners: dict[str, weakref.ref[object]] = {}  # by the module's name
+_added: list[str] = []  # to sys.path, for the case that ran last
+_ever_added: set[str] = set()
 
-def surroundings(case: Case, backend: Backend, seed: int) -> AbstractContextManager[None]:
+
+def case_settings(case: Case, backend: Backend, seed: int) -> AbstractContextManager[None]:
     """To pose and run a case in. A framework setting that its code changes lasts until the end."""
     wide = any(spec.dtype in WIDE for spec in case.arrays.values())
     return backend.evaluating(seed if case.seed is None else case.seed, wide=wide)
@@ -33,16 +52,16 @@ def snippets_on(case: Case, backend: Backend, bug: str | None) -> list[Snippet]:
     return [snippet for code in codes if (snippet := code_for(code, backend.name))]
 
 
-class Side:
+class LoadedCode:
     """Runs the code once. Its methods take the case again, at other sizes or with other values."""
 
     def __init__(self, case: Case, backend: Backend, seed: int, bug: str | None) -> None:
         self.backend, self._seed = backend, seed
         snippets = snippets_on(case, backend, bug)
         with quiet(), using(backend), seeded(seed), blaming("forward"):
-            self._code = modules.execute(case, snippets, backend, owner=self)
+            self._code = execute(case, snippets, backend, owner=self)
         if not callable(getattr(self._code, "f", None)):
-            raise Fault(f"expected it to define the function f, for {backend.name}", "code")
+            raise Invalid(f"expected it to define the function f, for {backend.name}", "code")
         self._first_line = Site(str(case.origin.path), snippets[0].line(1))
         self._factories: dict[str, tuple[Callable[..., Any], list[str]]] = {}
         builtin = (*NAMED_CONTAINERS, *SEQUENCES)
@@ -83,8 +102,66 @@ class Side:
             name: arguments.builder(spec, (name,), around) for name, spec in case.inputs.items()
         }
 
-        def on_arrays(arrays: Arrays, _keeps_module_importable: Side = self) -> Any:
+        def on_arrays(arrays: Arrays, _keeps_module_importable: LoadedCode = self) -> Any:
             by_path = dict(zip(paths, arrays, strict=True))
             return call(**{name: build(by_path) for name, build in builders.items()})
 
         return Function(self.backend, on_arrays, definition_site(f) or self._first_line)
+
+
+def execute(case: Case, snippets: Sequence[Snippet], backend: Backend, owner: object) -> ModuleType:
+    """Run the snippets in one fresh module, which can be imported for as long as `owner` lives."""
+    path = case.origin.path
+    import_beside(case)
+    module = ModuleType(f"gradharness_case_{next(_numbers)}")
+    vars(module).update(copy.deepcopy(case.variables), xp=backend.xp, __file__=str(path))
+    sys.modules[module.__name__] = module
+    # Swept here and not by a finalizer, which could run while someone iterates over sys.modules.
+    for name in [name for name, alive in _owners.items() if alive() is None]:
+        del _owners[name]
+        sys.modules.pop(name, None)
+    _owners[module.__name__] = weakref.ref(owner)
+    for snippet in snippets:
+        exec(compiled(snippet, str(path)), vars(module))
+    return module
+
+
+def publish_source(case: Case, snippets: Sequence[Snippet]) -> None:
+    """Let `inspect` and tracebacks read the file as Python: this code on its lines, and no YAML."""
+    rows: dict[int, str] = {}
+    for snippet in {tuple(snippet.lines): snippet for snippet in snippets}.values():
+        for line, row in zip(snippet.lines, snippet.text.split("\n"), strict=True):
+            rows[line] = f"{rows[line]} {row.strip()}".rstrip() if rows.get(line) else row
+    lines = [rows.get(line, "") + "\n" for line in range(1, max(rows) + 1)]
+    file = str(case.origin.path)
+    linecache.cache[file] = (0, None, lines, file)  # With no time, it is never taken as stale.
+
+
+def import_beside(case: Case) -> None:
+    """The folders stay on the path until the next case, since `f` may import when it is called."""
+    folders = [str(case.origin.path.parent), str(Path.cwd())]
+    if _added == folders == sys.path[: len(folders)]:
+        return
+    for folder in _added:
+        if folder in sys.path:
+            sys.path.remove(folder)
+    sys.path[:0] = _added[:] = folders
+    # Two folders may each have their own `mylib`, and a case must never test the other's.
+    loaded = sys.modules.copy()
+    shadowed = {_top(name) for name, module in loaded.items() if _is_shadowed(name, module)}
+    for name in (name for name in loaded if _top(name) in shadowed):
+        del sys.modules[name]
+    _ever_added.update(folders)
+
+
+def _is_shadowed(name: str, module: object) -> bool:
+    """Whether a module from an earlier case's folder has a namesake in this one's."""
+    file = str(getattr(module, "__dict__", {}).get("__file__"))
+    home, found, rest = file.rpartition(os.sep + name.replace(".", os.sep))
+    if not found or home not in _ever_added:
+        return False
+    return next((f for f in _added if Path(f + found + rest).exists()), home) != home
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]

@@ -10,7 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
 from gradharness.cases import limits
-from gradharness.cases.errors import Fault, Key
+from gradharness.cases.errors import Invalid, Key
 
 _CORE_TAG = "tag:yaml.org,2002:"
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -72,13 +72,13 @@ def parse(text: str, first_line: int) -> Node | None:
         root = _Composer(text, first_line).document()
     except ReaderError as error:
         line = first_line + text.count("\n", 0, error.position)
-        raise Fault(f"YAML forbids the character U+{error.character:04X}", line=line) from None
+        raise Invalid(f"YAML forbids the character U+{error.character:04X}", line=line) from None
     except MarkedYAMLError as error:
         raise _syntax_fault(error, text, first_line) from None
     return None if root is None or root.is_null else root
 
 
-def _syntax_fault(error: MarkedYAMLError, text: str, first_line: int) -> Fault:
+def _syntax_fault(error: MarkedYAMLError, text: str, first_line: int) -> Invalid:
     mark, opening = error.problem_mark, error.context_mark
     complaint = f"not valid YAML: {error.problem}"
     if error.context and opening and opening.line != mark.line:
@@ -91,7 +91,7 @@ def _syntax_fault(error: MarkedYAMLError, text: str, first_line: int) -> Fault:
         complaint += f"; line {line} has a no-break space, which YAML does not take for a space"
     elif "mapping values are not allowed" in complaint:
         complaint += "; check the indentation, and quote any text that holds ': '"
-    return Fault(complaint, line=first_line + row)
+    return Invalid(complaint, line=first_line + row)
 
 
 def _rejoined(before: Node, rest: Text) -> Node | None:
@@ -122,12 +122,12 @@ class _Composer:
             node = self._written(event, key, line) if len(key) <= limits.NESTING else None
         elif (node := self._anchors.get(event.anchor)) is None:
             complaint = f"*{event.anchor} needs an anchor that ends earlier in this document"
-            raise Fault(complaint, *key, line=line)
+            raise Invalid(complaint, *key, line=line)
         if node is None or len(key) + node.depth > limits.NESTING:
-            raise Fault(f"nested more than {limits.NESTING} deep", *key[:3], line=line)
+            raise Invalid(f"nested more than {limits.NESTING} deep", *key[:3], line=line)
         if node.size > limits.NODES:
             complaint = f"more than {limits.NODES:,} values, with aliases expanded"
-            raise Fault(complaint, *key, line=line)
+            raise Invalid(complaint, *key, line=line)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
@@ -135,7 +135,7 @@ class _Composer:
     def _written(self, event: Any, key: Key, line: int) -> Node:
         tag = str(event.tag or "").removeprefix(_CORE_TAG)
         if tag not in {"", "str", "int", "float", "bool", "null", "seq", "map"}:
-            raise Fault(f"the tag {tag} is not supported: write a plain value", *key, line=line)
+            raise Invalid(f"the tag {tag} is not supported: write a plain value", *key, line=line)
         if isinstance(event, events.ScalarEvent):
             source = self._text[event.start_mark.index : event.end_mark.index]
             style = (event.style or "'") if tag == "str" else None if tag else event.style
@@ -159,7 +159,7 @@ class _Composer:
         for event in self._children():
             label = self._node(event, (*key, "?"))
             if not isinstance(label.content, Text):
-                raise Fault("expected a name as the key", *key, line=label.line)
+                raise Invalid("expected a name as the key", *key, line=label.line)
             value = self._node(next(self._events), (*key, label.content.text))
             if value.is_null and name in own and (whole := _rejoined(own[name], label.content)):
                 own[name] = whole
@@ -167,12 +167,12 @@ class _Composer:
             name = label.content.text.strip()
             if name in own:
                 complaint = f"repeated key, first on line {own[name].line}"
-                raise Fault(complaint, *key, name, line=label.line)
+                raise Invalid(complaint, *key, name, line=label.line)
             own[name] = replace(value, line=label.line)
         merged: dict[str, Node] = {}
         if (merge := own.pop("<<", None)) is not None:
             for source in merge.content if isinstance(merge.content, list) else [merge]:
                 if not isinstance(source.content, dict):
-                    raise Fault("expected a mapping to merge", *key, "<<", line=merge.line)
+                    raise Invalid("expected a mapping to merge", *key, "<<", line=merge.line)
                 merged = source.content | merged
         return merged | own

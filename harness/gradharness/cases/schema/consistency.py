@@ -4,12 +4,13 @@ import math
 import sys
 from collections.abc import Mapping
 
-from gradharness.cases import limits, literals
-from gradharness.cases.errors import Fault, Key, unknown
-from gradharness.cases.inputs import ArraySpec, sizes_in, walk
-from gradharness.cases.parts import code_for
-from gradharness.cases.schema import Case
-from gradharness.cases.sizes import dims_in
+from gradharness.cases import limits
+from gradharness.cases.errors import Invalid, Key, unknown
+from gradharness.cases.schema import literals
+from gradharness.cases.schema.case import Case
+from gradharness.cases.schema.inputs import ArraySpec, sizes_in, walk
+from gradharness.cases.schema.sections import code_for
+from gradharness.cases.schema.sizes import dims_in
 from gradharness.core.names import OPT_IN
 
 _LARGEST = {
@@ -23,7 +24,7 @@ _LARGEST = {
 
 
 def verify(case: Case) -> None:
-    """Raises the first `Fault` that it finds."""
+    """Raises the first `Invalid` that it finds."""
     for part in (_backends, _inputs, _expectation, _bugs, _rules, _fuzz):
         part(case)
 
@@ -32,50 +33,50 @@ def fits(case: Case, dims: Mapping[str, int]) -> bool:
     """Whether the inputs can be drawn at these sizes."""
     try:
         _verify_at(case, dims)
-    except Fault:
+    except Invalid:
         return False
     return True
 
 
 def _backends(case: Case) -> None:
     if not case.backends:
-        raise Fault("expected at least one backend", "backends" if case.code else "code")
+        raise Invalid("expected at least one backend", "backends" if case.code else "code")
     for backend in case.backends:
         if not code_for(case.code, backend):
-            raise Fault(f"there is no code for {backend}, and no default", "backends")
+            raise Invalid(f"there is no code for {backend}, and no default", "backends")
 
 
 def _inputs(case: Case) -> None:
     paths = set()
     for path, key, spec in walk(case.inputs):
         if path in paths:
-            raise Fault(f"another input has the path {path} too", *key)
+            raise Invalid(f"another input has the path {path} too", *key)
         paths.add(path)
         for name, size in sizes_in(spec):
             for dim in sorted(dims_in(size) - case.dims.keys()):
-                raise Fault(unknown("dim", dim, case.dims), *key, name)
+                raise Invalid(unknown("dim", dim, case.dims), *key, name)
         if isinstance(spec, ArraySpec):
             _array(spec, key)
     _verify_at(case, case.sizes)
     if not case.modules and not any(spec.differentiated for spec in case.arrays.values()):
         complaint = "nothing to differentiate: expected a real or complex array, or a module"
-        raise Fault(complaint, "inputs")
+        raise Invalid(complaint, "inputs")
 
 
 def _array(spec: ArraySpec, key: Key) -> None:
     if spec.dtype == "bool" and (spec.range or spec.domain == "spd"):
-        raise Fault("does not apply to booleans", *key, "range" if spec.range else "domain")
+        raise Invalid("does not apply to booleans", *key, "range" if spec.range else "domain")
     if spec.domain == "spd" and not spec.inexact:
-        raise Fault("spd needs a real or complex dtype", *key, "domain")
+        raise Invalid("spd needs a real or complex dtype", *key, "domain")
     if spec.value is None:
         return
     found = literals.shape_of(spec.value)
     if spec.shape is not None and len(found) != len(spec.shape):
         complaint = f"expected {len(spec.shape)} axes, as `shape` has, got the shape {list(found)}"
-        raise Fault(complaint, *key, "value")
+        raise Invalid(complaint, *key, "value")
     for number in literals.elements(spec.value):
         if not _holds(spec, number):
-            raise Fault(f"{spec.dtype} cannot hold {number}", *key, "value")
+            raise Invalid(f"{spec.dtype} cannot hold {number}", *key, "value")
 
 
 def _holds(spec: ArraySpec, number: complex) -> bool:
@@ -97,10 +98,12 @@ def _verify_at(case: Case, dims: Mapping[str, int]) -> None:
             continue
         shape = spec.drawn_shape(dims)
         if any(size < 0 for size in shape):
-            raise Fault(f"expected sizes of 0 or more, got {list(shape)}", *key, "shape")
+            raise Invalid(f"expected sizes of 0 or more, got {list(shape)}", *key, "shape")
         total += math.prod(max(size, 1) for size in shape)
         if total > limits.ELEMENTS:
-            raise Fault(f"the inputs may hold at most {limits.ELEMENTS:,} elements", *key, "shape")
+            raise Invalid(
+                f"the inputs may hold at most {limits.ELEMENTS:,} elements", *key, "shape"
+            )
         if spec.domain:
             _matrices(spec, shape, (*key, "domain"))
             _matrices(spec, spec.example_shape(dims), (*key, "domain"))
@@ -112,16 +115,16 @@ def _matrices(spec: ArraySpec, shape: literals.Shape, key: Key) -> None:
     square = spec.domain in {"symmetric", "spd"}
     if len(shape) < 2 or (square and shape[-1] != shape[-2]):
         wanted = "square matrices" if square else "matrices"
-        raise Fault(f"{spec.domain} needs {wanted}, but the shape is {list(shape)}", *key)
+        raise Invalid(f"{spec.domain} needs {wanted}, but the shape is {list(shape)}", *key)
 
 
 def _range(spec: ArraySpec, low: float, high: float, key: Key) -> None:
     if low >= high or (not spec.inexact and math.ceil(low) >= high):
-        raise Fault(f"no {spec.dtype} lies in [{low}, {high}), where high is exclusive", *key)
+        raise Invalid(f"no {spec.dtype} lies in [{low}, {high}), where high is exclusive", *key)
     if max(-low, high) > _LARGEST.get(spec.dtype, sys.float_info.max / 2):
-        raise Fault(f"{spec.dtype} cannot hold [{low}, {high})", *key)
+        raise Invalid(f"{spec.dtype} cannot hold [{low}, {high})", *key)
     if spec.domain == "spd" and high <= 0:
-        raise Fault("spd needs room for a positive diagonal", *key)
+        raise Invalid("spd needs room for a positive diagonal", *key)
 
 
 def _expectation(case: Case) -> None:
@@ -136,47 +139,47 @@ def _bugs(case: Case) -> None:
     for name, bug in case.bugs.items():
         for backend in bug.backends or ():
             if not code_for(bug.code, backend):
-                raise Fault(f"the bug has no code for {backend}", "bugs", name, "backends")
+                raise Invalid(f"the bug has no code for {backend}", "bugs", name, "backends")
         if not (backends := case.bug_backends(name)):
             complaint = f"applies to none of the case's backends ({', '.join(case.backends)})"
-            raise Fault(complaint, "bugs", name)
+            raise Invalid(complaint, "bugs", name)
         if not any(
             check not in rules.skip and (check not in OPT_IN or check in (rules.checks or ()))
             for rules in map(case.rules_on, backends)
             for check in bug.caught_by
         ):
             complaint = "the case does not run this check: see its `checks` and `skip`"
-            raise Fault(complaint, "bugs", name, "caught_by")
+            raise Invalid(complaint, "bugs", name, "caught_by")
 
 
 def _rules(case: Case) -> None:
     overrides = ((("overrides", backend), rules) for backend, rules in case.overrides.items())
     for key, rules in [((), case), *overrides]:
         if "error" in rules.skip:
-            raise Fault("cannot be skipped: use `known`", *key, "skip", "error")
+            raise Invalid("cannot be skipped: use `known`", *key, "skip", "error")
     for i, known in enumerate(case.known):
         if not known.check:
-            raise Fault("expected at least one check", "known", i, "check")
+            raise Invalid("expected at least one check", "known", i, "check")
     for name in case.requires:
         if not all(part.isidentifier() for part in name.split(".")):
             complaint = f"expected cuda or a name that can be imported, got {name!r}"
-            raise Fault(complaint, "requires")
+            raise Invalid(complaint, "requires")
 
 
 def _fuzz(case: Case) -> None:
     for name in case.fuzz.dims:
         if name not in case.dims:
-            raise Fault(unknown("dim", name, case.dims), "fuzz", "dims", name)
+            raise Invalid(unknown("dim", name, case.dims), "fuzz", "dims", name)
         if not case.fuzzed_sizes(name):
-            raise Fault("leaves no size to draw", "fuzz", "dims", name)
+            raise Invalid("leaves no size to draw", "fuzz", "dims", name)
     for key in ("layouts", "values", "dtypes", "containers"):
         if getattr(case.fuzz, key) == []:
-            raise Fault("expected at least one", "fuzz", key)
+            raise Invalid("expected at least one", "fuzz", key)
     for check in case.fuzz.checks or ():
         if not any(check in (case.rules_on(backend).checks or ()) for backend in case.backends):
-            raise Fault(f"{check} is not among the case's own `checks`", "fuzz", "checks")
+            raise Invalid(f"{check} is not among the case's own `checks`", "fuzz", "checks")
     if case.fuzz.dtypes and case.modules:
-        raise Fault("a module's dtype is set by its factory: use a matrix", "fuzz", "dtypes")
+        raise Invalid("a module's dtype is set by its factory: use a matrix", "fuzz", "dtypes")
     for dtype in case.fuzz.dtypes or ():
         if "float" not in dtype and "complex" not in dtype:
-            raise Fault(f"expected real or complex dtypes, got {dtype}", "fuzz", "dtypes")
+            raise Invalid(f"expected real or complex dtypes, got {dtype}", "fuzz", "dtypes")

@@ -4,10 +4,10 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from gradharness.cases.drawing import leaf_of
-from gradharness.cases.inputs import ArraySpec
-from gradharness.cases.parts import Pattern
-from gradharness.suite.fuzz.values import patterned
+from gradharness.cases.build.input_values import leaf_of
+from gradharness.cases.schema.inputs import ArraySpec
+from gradharness.cases.schema.sections import Pattern
+from gradharness.suite.fuzz.space import patterned
 
 
 def test_draws_are_standard_normal_and_depend_on_the_seed_and_the_path():

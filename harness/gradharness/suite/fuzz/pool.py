@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gradharness.backends import get_backend
 from gradharness.cases.loading import load_file
-from gradharness.cases.schema import Case
+from gradharness.cases.schema.case import Case
 from gradharness.core.errors import Unavailable
 from gradharness.core.findings import error_result
 from gradharness.core.names import BackendName

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from gradharness.backends.protocol import Backend
-from gradharness.cases.errors import Fault, Key, dotted, unknown
-from gradharness.cases.inputs import (
+from gradharness.cases.errors import Invalid, Key, dotted, unknown
+from gradharness.cases.schema.inputs import (
     NAMED_CONTAINERS,
     SEQUENCES,
     ConstSpec,
@@ -20,7 +20,7 @@ from gradharness.cases.inputs import (
     Spec,
     StructSpec,
 )
-from gradharness.cases.sizes import resolve
+from gradharness.cases.schema.sizes import resolve
 from gradharness.core.trees import Array, Flat
 
 Builder: TypeAlias = Callable[[Mapping[str, Array]], Any]  # from the arrays, by path
@@ -87,14 +87,14 @@ def defined(code: ModuleType, name: str, kind: str, key: Key, others: Sequence[s
     if callable(found := getattr(code, name, None)):
         return found
     names = [other for other, value in vars(code).items() if callable(value) and other[0] != "_"]
-    raise Fault(unknown(f"{kind} in `code`:", name, [*others, *names]), *key)
+    raise Invalid(unknown(f"{kind} in `code`:", name, [*others, *names]), *key)
 
 
 def dims_taken(factory: Callable[..., Any], dims: Sequence[str], key: Key) -> list[str]:
     parameters = _parameters(factory) or []
     for parameter in filter(_is_required, parameters):
         if parameter.name not in dims:
-            raise Fault(f"it takes an {unknown('dim', parameter.name, dims)}", *key)
+            raise Invalid(f"it takes an {unknown('dim', parameter.name, dims)}", *key)
     return [parameter.name for parameter in parameters if parameter.name in dims]
 
 
@@ -115,10 +115,12 @@ def caller(f: Callable[..., Any], role: str, names: Sequence[str]) -> Callable[.
         ordered = slots if set(slots) <= set(rest) else rest[: len(slots)]
         if inspect.Parameter.VAR_KEYWORD not in kinds:
             for name in (name for name in rest if name not in ordered):
-                raise Fault(unknown(f"argument of {role}:", name, slots + by_name), "inputs", name)
+                raise Invalid(
+                    unknown(f"argument of {role}:", name, slots + by_name), "inputs", name
+                )
     for parameter in filter(_is_required, parameters):
         if parameter.name in by_name and parameter.name not in names:
-            raise Fault(f"{role} takes {parameter.name}, which is not among them", "inputs")
+            raise Invalid(f"{role} takes {parameter.name}, which is not among them", "inputs")
     return lambda **inputs: f(*[inputs.pop(name) for name in ordered], **inputs)
 
 

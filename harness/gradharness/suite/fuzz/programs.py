@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from gradharness.backends.protocol import Backend
+from gradharness.cases.build.problem import ProblemBuilder
 from gradharness.cases.discovery import GENERATED
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_bytes
-from gradharness.cases.posing import Poser
-from gradharness.cases.schema import Case
+from gradharness.cases.schema.case import Case
 from gradharness.cases.writing import dump
 from gradharness.core.names import CheckName
 from gradharness.core.results import Result
 from gradharness.suite.fuzz import engine
-from gradharness.suite.fuzz.judging import failed_checks, judge
-from gradharness.suite.fuzz.programs.composing import programs
+from gradharness.suite.fuzz.program_generator import programs
+from gradharness.suite.fuzz.run_draw import failed_checks, judge
 from gradharness.suite.fuzz.tally import Tally
 
 _PROGRAMS = 20
@@ -44,7 +44,7 @@ def fuzz_programs(
             if results and time.monotonic() > deadline:
                 return False
             variant = _loaded(text, case)
-            results[text] = judge(Poser(variant, backend, seed=seed), variant)
+            results[text] = judge(ProblemBuilder(variant, backend, seed=seed), variant)
             if target is None:
                 tally.add(variant, results[text])
         failed = failed_checks(results[text])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from gradharness.cases.errors import Fault, Key, dotted, shown, unknown
+from gradharness.cases.errors import Invalid, Key, dotted, shown, unknown
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -21,7 +21,7 @@ def numbers(literal: Any) -> Any:
                 return read(re.sub(r"\s*([+-])\s*", r"\1", literal))
             except ValueError:
                 continue
-    raise Fault(f"expected a number or nested lists of numbers, got {shown(literal)}")
+    raise Invalid(f"expected a number or nested lists of numbers, got {shown(literal)}")
 
 
 def shape_of(literal: Any) -> Shape:
@@ -29,7 +29,7 @@ def shape_of(literal: Any) -> Shape:
         return ()
     inner = {shape_of(item) for item in literal} or {()}
     if len(inner) > 1:
-        raise Fault("expected rows of equal length")
+        raise Invalid("expected rows of equal length")
     return (len(literal), *inner.pop())
 
 
@@ -47,15 +47,15 @@ def by_path(literal: Any, path: str, shapes: Mapping[str, Shape], key: Key) -> d
         try:
             values = numbers(literal)
             found = shape_of(values)
-        except Fault as fault:
-            raise Fault(fault.complaint, *key) from None
+        except Invalid as fault:
+            raise Invalid(fault.complaint, *key) from None
         if found != shapes[path] and not (0 in found and 0 in shapes[path]):
-            raise Fault(f"expected shape {list(shapes[path])}, got {list(found)}", *key)
+            raise Invalid(f"expected shape {list(shapes[path])}, got {list(found)}", *key)
         return {path: values}
     if path and not any(other.startswith((f"{path}.", f"{path}[")) for other in shapes):
-        raise Fault(unknown("array", path, shapes), *key)
+        raise Invalid(unknown("array", path, shapes), *key)
     if not isinstance(literal, dict | list):
-        raise Fault(f"expected a list or a mapping, as the arrays are {', '.join(shapes)}", *key)
+        raise Invalid(f"expected a list or a mapping, as the arrays are {', '.join(shapes)}", *key)
     shared: dict[str, Any] = {}
     for name, part in literal.items() if isinstance(literal, dict) else enumerate(literal):
         step = int(name) if isinstance(name, str) and name.isdecimal() else name

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from gradharness.backends import get_backend
+from gradharness.cases.build.loaded_code import case_settings
+from gradharness.cases.build.problem import build_problem
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_file
-from gradharness.cases.posing import pose
-from gradharness.cases.sides import surroundings
 from gradharness.checks.runner import run
 from gradharness.core.source_lines import raising_site
 from gradharness.run.observe import RunFailed, evaluate
@@ -21,7 +21,7 @@ HEAD = "title: t\ndims: {n: 3}\ninputs: {x: {shape: [n]}}\n"
 @pytest.fixture
 def posed(case):
     def on_numpy(text, name="case.yaml", **options):
-        return pose(case(text, name), get_backend("numpy"), seed=0, **options)
+        return build_problem(case(text, name), get_backend("numpy"), seed=0, **options)
 
     return on_numpy
 
@@ -114,7 +114,7 @@ def test_every_kind_of_input_reaches_f(case, backend):
           total = s.left.a + s.right.b[0] + s.right.b[1] + s.right.c["d e"]
           return m["w"] * total + s.left.sizes.pop()
     """
-    problem = pose(case(text), backend, seed=0)
+    problem = build_problem(case(text), backend, seed=0)
     assert {leaf.path: leaf.grad for leaf in problem.leaves} == {
         "s.left.a": True,
         "s.right.b[0]": True,
@@ -153,7 +153,7 @@ def test_a_torch_module_is_seeded_and_its_own_reference(case):
         make = lambda n: torch.nn.Linear(n, n, bias=False)
         f = lambda a, b: a(b.weight)
     """
-    one, again, other = (pose(case(text), get_backend("torch"), seed=s) for s in (0, 0, 1))
+    one, again, other = (build_problem(case(text), get_backend("torch"), seed=s) for s in (0, 0, 1))
     assert values(one) == values(again) != values(other)
     assert (one.leaves[0].value != one.leaves[1].value).all()
     assert one.reference is one.subject
@@ -172,8 +172,8 @@ def test_a_setting_made_by_the_module_lasts_for_the_item(case):
     """),
         get_backend("torch"),
     )
-    with surroundings(loaded, backend, 0):
-        assert values(pose(loaded, backend, seed=0)) == [[1] * 3]
+    with case_settings(loaded, backend, 0):
+        assert values(build_problem(loaded, backend, seed=0)) == [[1] * 3]
     assert not torch.are_deterministic_algorithms_enabled()
 
 
@@ -185,17 +185,19 @@ def test_the_reference_runs_on_numpy_with_the_same_numbers(case):
       one: {{caught_by: value, backends: torch, code: "reference = None"}}
     """)
     torch, numpy = get_backend("torch", "cpu"), get_backend("numpy")
-    problem = pose(loaded, torch, seed=5)
+    problem = build_problem(loaded, torch, seed=5)
     assert problem.reference.backend is get_backend("numpy", "cpu")
     assert (values(problem), values(problem, "reference")) == ([[1] * 3], [[2] * 3])
-    assert (problem.leaves[0].value == pose(loaded, numpy, seed=5).leaves[0].value).all()
-    assert values(pose(loaded, torch, seed=0, bug="both"), "reference") == [[3] * 3]
-    assert values(pose(loaded, torch, seed=0, bug="one"), "reference") == [[2] * 3]
+    assert (problem.leaves[0].value == build_problem(loaded, numpy, seed=5).leaves[0].value).all()
+    assert values(build_problem(loaded, torch, seed=0, bug="both"), "reference") == [[3] * 3]
+    assert values(build_problem(loaded, torch, seed=0, bug="one"), "reference") == [[2] * 3]
 
 
 def test_overrides_and_expectations_become_the_policy():
     (loaded,) = load_file(Path(__file__).with_name("everything.yaml"))
-    numpy, torch = (pose(loaded, get_backend(name), seed=0).policy for name in loaded.backends)
+    numpy, torch = (
+        build_problem(loaded, get_backend(name), seed=0).policy for name in loaded.backends
+    )
     assert (numpy.allow["host_read"], numpy.checks, numpy.seed) == (math.inf, {"forward_mode"}, 7)
     assert (torch.allow, torch.checks) == ({"scalar_index": 2, "host_read": 2}, {"batched"})
     assert (torch.tolerance.rtol, torch.tolerance.atol) == (1e-4, 1)

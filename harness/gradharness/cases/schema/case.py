@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, InstanceOf
 from pydantic.json_schema import SkipJsonSchema
 
-from gradharness.cases.fields import (
+from gradharness.cases.errors import Origin
+from gradharness.cases.schema.field_types import (
     Amount,
     BackendName,
     ItemName,
@@ -15,7 +16,7 @@ from gradharness.cases.fields import (
     PythonName,
     Several,
 )
-from gradharness.cases.inputs import (
+from gradharness.cases.schema.inputs import (
     ArraySpec,
     Input,
     ModuleSpec,
@@ -24,8 +25,7 @@ from gradharness.cases.inputs import (
     sizes_in,
     walk,
 )
-from gradharness.cases.origin import Origin
-from gradharness.cases.parts import (
+from gradharness.cases.schema.sections import (
     Bug,
     Code,
     Expect,
@@ -35,10 +35,10 @@ from gradharness.cases.parts import (
     ShortDim,
     ShortFuzz,
     Span,
-    Tolerance,
+    ToleranceSpec,
     code_for,
 )
-from gradharness.cases.sizes import dims_in
+from gradharness.cases.schema.sizes import dims_in
 from gradharness.core import names
 from gradharness.core.results import CaseInfo
 
@@ -135,7 +135,7 @@ class Case(Rules):
             checks=self.checks if own.checks is None else own.checks,
             skip=self.skip | own.skip,
             allow=self.allow | own.allow,
-            tolerance=Tolerance(**{key: value for t in tolerances for key, value in t.items()}),
+            tolerance=ToleranceSpec(**{key: value for t in tolerances for key, value in t.items()}),
         )
 
     def info(self) -> CaseInfo:

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from gradharness.cases import matrix, snippets
-from gradharness.cases.errors import Fault, Key, dotted, shown
-from gradharness.cases.nodes import Node, Text, parse
+from gradharness.cases.errors import Invalid, Key, dotted, shown
+from gradharness.cases.yaml import matrix, snippets
+from gradharness.cases.yaml.tree import Node, Text, parse
 
 # YAML forbids these markers anywhere else, so a document can be cut out without being understood.
 _MARKER = re.compile(r"^(?:(?:%.*\n(?:[ \t]*(?:#.*)?\n)*+){0,9}---|\.\.\.)(?=\s|\Z)", re.MULTILINE)
@@ -19,7 +19,7 @@ def read(content: bytes, default_name: str) -> list[dict[str, Any]]:
     """For each document, its `line` and `text` and its `cases`; a broken one has a `fault`."""
     try:
         text = _decode(content)
-    except Fault as fault:
+    except Invalid as fault:
         return [{"line": 1, "text": "", "cases": [_broken(fault)]}]
     return [
         {"line": line, "text": document, "cases": list(_cases(document, line, default_name))}
@@ -33,7 +33,7 @@ def _decode(content: bytes) -> str:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = 1 + error.object[: error.start].decode(error.encoding, "replace").count("\n")
-        raise Fault(f"not {error.encoding.upper()} text: save it as UTF-8", line=line) from None
+        raise Invalid(f"not {error.encoding.upper()} text: save it as UTF-8", line=line) from None
     # Files that were joined keep a byte-order mark each.
     return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text))
 
@@ -57,22 +57,22 @@ def _cases(document: str, line: int, default_name: str) -> Iterator[dict[str, An
         if not isinstance(root.content, dict):
             found = shown(root.plain())
             complaint = f"expected a case, with title, inputs and code, got {found}"
-            raise Fault(f"{complaint}; put --- between cases", line=root.line)
+            raise Invalid(f"{complaint}; put --- between cases", line=root.line)
         expanded = list(matrix.expand(root, default_name))
-    except Fault as fault:
+    except Invalid as fault:
         yield _broken(fault)
         return
     for case, variables in expanded:
         lines = {"": case.line}
         try:
             data = _plain(case, (), lines)
-        except Fault as fault:
+        except Invalid as fault:
             yield _broken(fault)
         else:
             yield {"data": data, "lines": lines, "variables": variables}
 
 
-def _broken(fault: Fault) -> dict[str, Any]:
+def _broken(fault: Invalid) -> dict[str, Any]:
     return {"fault": str(fault), "line": fault.line}
 
 
@@ -96,8 +96,8 @@ def _snippet(code: Text, key: Key) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore"):  # They are for when the case runs.
             snippets.compiled(snippet, "<case>")
-    except Fault as fault:
+    except Invalid as fault:
         folded = code.style != "|" and "\n" in code.source.strip()
         hint = "; YAML joins these lines, so start the code with |" if folded else ""
-        raise Fault(fault.complaint + hint, *key, line=fault.line) from None
+        raise Invalid(fault.complaint + hint, *key, line=fault.line) from None
     return snippet._asdict()

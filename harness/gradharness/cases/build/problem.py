@@ -10,14 +10,13 @@ import numpy as np
 
 from gradharness.backends import get_backend
 from gradharness.backends.protocol import Backend
-from gradharness.cases import literals
-from gradharness.cases.consistency import fits
-from gradharness.cases.drawing import leaf_of
-from gradharness.cases.errors import Fault, Key
-from gradharness.cases.inputs import ArraySpec, ModuleSpec, StructSpec, walk
-from gradharness.cases.modules import publish_source
-from gradharness.cases.schema import Case
-from gradharness.cases.sides import Side, snippets_on
+from gradharness.cases.build.input_values import leaf_of
+from gradharness.cases.build.loaded_code import LoadedCode, publish_source, snippets_on
+from gradharness.cases.errors import Invalid, Key
+from gradharness.cases.schema import literals
+from gradharness.cases.schema.case import Case
+from gradharness.cases.schema.consistency import fits
+from gradharness.cases.schema.inputs import ArraySpec, ModuleSpec, StructSpec, walk
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
@@ -31,12 +30,12 @@ _ROOM_TO_GROW = 32  # the size that a dim with no `max` may reach when its scali
 _FRAMES_KEPT = 8
 
 
-def pose(case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> Problem:
+def build_problem(case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> Problem:
     """The case's example. Call it, and run the problem, within `sides.surroundings`.
 
     Raises `RunFailed` for what the user's code raises, or `CaseError`.
     """
-    return Poser(case, backend, seed=seed, bug=bug).example()
+    return ProblemBuilder(case, backend, seed=seed, bug=bug).example()
 
 
 def resized(case: Case, sizes: Mapping[str, int]) -> Case:
@@ -55,7 +54,7 @@ class _Frame:
     module_leaves: dict[str, list[Leaf]]
 
 
-class Poser:
+class ProblemBuilder:
     """Runs a case's code once, and then poses the case and any variant of its inputs."""
 
     def __init__(self, case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> None:
@@ -66,9 +65,9 @@ class Poser:
             trusted = get_backend("numpy", "cpu" if backend.device == "cpu" else "sim")
         publish_source(case, snippets_on(case, backend, bug) + snippets_on(case, trusted, bug))
         with self._located():
-            self._subject = self._reference = Side(case, backend, self.seed, bug)
+            self._subject = self._reference = LoadedCode(case, backend, self.seed, bug)
             if trusted is not backend:
-                self._reference = Side(case, trusted, self.seed, bug)
+                self._reference = LoadedCode(case, trusted, self.seed, bug)
         used = case.written_dims | self._subject.factory_dims
         self.used_dims = [name for name in case.dims if name in used]
         self._policy = _policy(case, backend, self.seed)
@@ -101,8 +100,8 @@ class Poser:
             elif isinstance(spec, ArraySpec):
                 try:
                     yield leaf_of(path, spec, variant.sizes, self.seed)
-                except Fault as fault:
-                    raise Fault(fault.complaint, *key, *fault.key) from None
+                except Invalid as fault:
+                    raise Invalid(fault.complaint, *key, *fault.key) from None
 
     def _frame(self, variant: Case) -> _Frame:
         # A backend keeps what it has compiled with the function, so functions are used again.
@@ -128,7 +127,7 @@ class Poser:
                 paths.append(path)
         has_parameters = any(leaf.grad for leaves in module_leaves.values() for leaf in leaves)
         if not (has_parameters or any(spec.differentiated for spec in variant.arrays.values())):
-            raise Fault("nothing to differentiate: no module has a parameter", "inputs")
+            raise Invalid("nothing to differentiate: no module has a parameter", "inputs")
         subject = reference = ours.function("f", variant, built, paths)
         if theirs.has_reference or theirs is not ours:
             role = "reference" if theirs.has_reference else "f"
@@ -139,7 +138,7 @@ class Poser:
     def _located(self) -> Iterator[None]:
         try:
             yield
-        except Fault as fault:
+        except Invalid as fault:
             raise self.case.origin.error(fault) from None
 
 
@@ -147,7 +146,7 @@ def _verify_module(leaves: Sequence[Leaf], twin: Flat, key: Key) -> None:
     ours = {leaf.path: leaf.value.shape for leaf in leaves}
     theirs = {path: tuple(a.shape) for path, a in zip(twin.paths, twin.arrays, strict=True)}
     if ours != theirs:
-        raise Fault(f"has the arrays {ours}, but {theirs} on numpy, which is the reference", *key)
+        raise Invalid(f"has the arrays {ours}, but {theirs} on numpy, which is the reference", *key)
 
 
 def _room(case: Case, name: str) -> range:

@@ -19,8 +19,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, core_schema
 
-from gradharness.cases.errors import Fault, shown, unknown
-from gradharness.cases.sizes import identifier
+from gradharness.cases.errors import Invalid, shown, unknown
+from gradharness.cases.schema.sizes import identifier
 from gradharness.core import names
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Model(BaseModel):
         keys = cls.key_names()
         for key in data:
             if key not in keys:
-                raise Fault(unknown("key", key, [*keys, *cls.read_earlier]), key)
+                raise Invalid(unknown("key", key, [*keys, *cls.read_earlier]), key)
         # A key with nothing after it is as good as absent.
         return {key: value for key, value in data.items() if value is not None or key == "const"}
 
@@ -91,9 +91,9 @@ def word(kind: str, vocabulary: Any, **synonyms: str) -> BeforeValidator:
         if value in choices:
             return str(value)
         if not isinstance(value, str):
-            raise Fault(f"expected one of {', '.join(choices)}, got {shown(value)}")
+            raise Invalid(f"expected one of {', '.join(choices)}, got {shown(value)}")
         if (found := spellings.get(_squeezed(value))) is None:
-            raise Fault(unknown(kind, value, choices))
+            raise Invalid(unknown(kind, value, choices))
         return str(found)
 
     return BeforeValidator(recognise)
@@ -116,32 +116,32 @@ def _once_each(values: list[Any]) -> list[Any]:
 
 def _no_boolean(value: Any) -> Any:
     if isinstance(value, bool):
-        raise Fault(f"expected a number, got {shown(value)}")
+        raise Invalid(f"expected a number, got {shown(value)}")
     return value
 
 
 def _python_name(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
-        raise Fault(f"expected a name that Python allows, got {shown(name)}")
+        raise Invalid(f"expected a name that Python allows, got {shown(name)}")
     return identifier(name)
 
 
 def _item_name(name: str) -> str:
     if not name.strip() or re.search(r"::|[/\\\x00-\x1f]", name):
-        raise Fault(f"expected a name on one line, without slashes or '::', got {shown(name)}")
+        raise Invalid(f"expected a name on one line, without slashes or '::', got {shown(name)}")
     return name.strip()
 
 
 def _not_blank(text: str) -> str:
     if not text.strip():
-        raise Fault("expected some text")
+        raise Invalid("expected some text")
     return text.strip()
 
 
 def _distinct_keys(data: Any, validate: Callable[[Any], Mapping[Any, Any]]) -> Any:
     mapping = validate(data)
     if len(mapping) < len(data):
-        raise Fault(f"two of {', '.join(data)} mean the same")
+        raise Invalid(f"two of {', '.join(data)} mean the same")
     return mapping
 
 
@@ -179,14 +179,14 @@ DType = Annotated[
 ]
 
 
-def as_fault(error: ErrorDetails) -> Fault:
+def as_invalid(error: ErrorDetails) -> Invalid:
     """One of pydantic's errors, in the words of the case format."""
     key = [part for part in error["loc"] if not str(part).startswith(("<", "[key]"))]
     cause, kind = error.get("ctx", {}).get("error"), error["type"]
-    if isinstance(cause, Fault):
-        return Fault(cause.complaint, *key, *cause.key)
+    if isinstance(cause, Invalid):
+        return Invalid(cause.complaint, *key, *cause.key)
     if kind == "missing":
-        return Fault("required, but missing", *key)
+        return Invalid("required, but missing", *key)
     expected = _EXPECTED.get(kind.partition("_")[0])
     expected = expected or error["msg"].replace("Input should be", "a value")
-    return Fault(f"expected {expected}, got {shown(error['input'])}", *key)
+    return Invalid(f"expected {expected}, got {shown(error['input'])}", *key)

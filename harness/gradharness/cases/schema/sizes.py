@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from gradharness.cases import limits
-from gradharness.cases.errors import Fault, shown
+from gradharness.cases.errors import Invalid, shown
 
 Size: TypeAlias = int | str
 
@@ -22,7 +22,7 @@ _OPERATORS: dict[type, Callable[..., int]] = {
 
 @functools.cache
 def dims_in(size: float | str) -> frozenset[str]:
-    """The dims that a size names. Raises `Fault` if it is no size."""
+    """The dims that a size names. Raises `Invalid` if it is no size."""
     if not isinstance(size, str):
         return frozenset()
     return frozenset(node.id for node in ast.walk(_parse(size)) if isinstance(node, ast.Name))
@@ -39,9 +39,9 @@ def identifier(name: str) -> str:
 
 @functools.cache
 def _parse(size: str) -> ast.expr:
-    fault = Fault(f"expected a size (integers, dims, + - * and parentheses), got {shown(size)}")
+    fault = Invalid(f"expected a size (integers, dims, + - * and parentheses), got {shown(size)}")
     if len(size) > limits.SIZE_CHARACTERS:
-        raise Fault(f"a size may have at most {limits.SIZE_CHARACTERS} characters")
+        raise Invalid(f"a size may have at most {limits.SIZE_CHARACTERS} characters")
     try:
         tree = ast.parse(size.strip(), mode="eval").body
     except (SyntaxError, ValueError):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gradharness.cases.errors import Fault
-from gradharness.cases.inputs import ArraySpec
+from gradharness.cases.errors import Invalid
+from gradharness.cases.schema.inputs import ArraySpec
 from gradharness.core.dtypes import HostArray, epsilon, is_complex, round_to, widest
 from gradharness.core.leaves import Leaf
 
@@ -19,7 +19,7 @@ def leaf_of(path: str, spec: ArraySpec, dims: Mapping[str, int], seed: int) -> L
     else:
         value = round_to(spec.value, spec.dtype)
         if not _in_domain(value, spec):
-            raise Fault(f"is not {spec.domain}, as its `domain` says", "value")
+            raise Invalid(f"is not {spec.domain}, as its `domain` says", "value")
         free = value[np.broadcast_to(_triangle(value, spec), value.shape)]
         if bounds and not ((bounds[0] <= free.real) & (free.real <= bounds[1])).all():
             bounds = None  # The range is then only for fuzzing.
@@ -84,7 +84,7 @@ def _representable(spec: ArraySpec, low: float, high: float) -> tuple[float, flo
 
     first, last = inwards(low, 1), inwards(high, -1)
     if first > last:
-        raise Fault(f"no {spec.dtype} lies in [{low}, {high})", "range")
+        raise Invalid(f"no {spec.dtype} lies in [{low}, {high})", "range")
     return first, last
 
 

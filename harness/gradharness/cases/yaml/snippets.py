@@ -6,7 +6,7 @@ import warnings
 from types import CodeType
 from typing import NamedTuple
 
-from gradharness.cases.errors import Fault, Key
+from gradharness.cases.errors import Invalid, Key
 
 _ESCAPE = re.compile(r"\\(x..|u....|U........|.)")
 
@@ -47,15 +47,15 @@ def locate(text: str, style: str | None, source: str, first_line: int) -> Snippe
 
 
 def compiled(snippet: Snippet, file: str) -> CodeType:
-    """Raises `Fault`, at the file's line, for a syntax error."""
+    """Raises `Invalid`, at the file's line, for a syntax error."""
     try:
         with warnings.catch_warnings(action="ignore"):  # They would name the wrong lines.
             tree = ast.parse(snippet.text)
     except SyntaxError as error:
         said = re.sub(r"(?<=line )\d+", lambda n: str(snippet.line(int(n[0]))), error.msg)
-        raise Fault(f"not valid Python: {said}", line=snippet.line(error.lineno)) from None
+        raise Invalid(f"not valid Python: {said}", line=snippet.line(error.lineno)) from None
     except (ValueError, RecursionError, MemoryError) as error:
-        raise Fault(f"not valid Python: {error}", line=snippet.line(1)) from None
+        raise Invalid(f"not valid Python: {error}", line=snippet.line(1)) from None
     for node in ast.walk(tree):
         if "end_lineno" in (at := vars(node)):
             at["lineno"], at["end_lineno"] = map(snippet.line, (at["lineno"], at["end_lineno"]))
@@ -64,6 +64,6 @@ def compiled(snippet: Snippet, file: str) -> CodeType:
     try:
         return compile(tree, file, "exec", dont_inherit=True)
     except SyntaxError as error:
-        raise Fault(f"not valid Python: {error.msg}", line=error.lineno) from None
+        raise Invalid(f"not valid Python: {error.msg}", line=error.lineno) from None
     except RecursionError as error:
-        raise Fault(f"not valid Python: {error}", line=snippet.line(1)) from None
+        raise Invalid(f"not valid Python: {error}", line=snippet.line(1)) from None

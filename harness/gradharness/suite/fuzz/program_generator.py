@@ -1,14 +1,22 @@
-"""The steps that programs are made of. Each adds lines that are valid on every backend."""
+"""A program being written: its leaves, its lines, and what is known of each variable."""
 
 import math
-from collections.abc import Callable
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
+from hypothesis import strategies as st
 
 from gradharness.core.names import Place
-from gradharness.suite.fuzz.programs.draft import MAX_RANK, Draft, Shape, Variable
 
-Step = Callable[[Draft, Variable], None]
+T = TypeVar("T")
+Shape = tuple[int, ...]
+
+MAX_RANK = 3
+_SIZES = (2, 1, 3, 0, 4, 5)  # in the order that shrinking prefers
 
 # How to pack two arrays, and how to get each back.
 _STRUCTS = (
@@ -29,6 +37,63 @@ HELPERS = {
         "@through_rule.backward\ndef _(g, tree):\n    return g\n"
     ),
 }
+_MAX_STEPS = 8
+_LAYOUTS = ("contiguous", "contiguous", "transposed", "strided")
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    shape: Shape
+    place: Place
+    dtype: str
+
+
+@dataclass
+class Draft:
+    draw: st.DrawFn
+    leaves: list[Variable] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+
+    def choose(self, options: Sequence[T]) -> T:
+        return self.draw(st.sampled_from(options))
+
+    def size(self) -> int:
+        return self.choose(_SIZES)
+
+    def shape(self) -> Shape:
+        return tuple(self.size() for _ in range(self.choose((1, 0, 2, MAX_RANK))))
+
+    def leaf(self, shape: Shape) -> Variable:
+        places: tuple[Place, ...] = ("device", "host")
+        dtype = self.choose(("float32", "float32", "float32", "float64"))
+        self.leaves.append(Variable(f"x{len(self.leaves)}", shape, self.choose(places), dtype))
+        self.variables.append(self.leaves[-1])
+        return self.leaves[-1]
+
+    def let(
+        self,
+        expression: str,
+        like: Variable,
+        shape: Shape | None = None,
+        place: Place | None = None,
+    ) -> Variable:
+        """A new variable, which is as `like` in whatever is not given."""
+        name = f"v{len(self.variables) - len(self.leaves)}"
+        self.lines.append(f"{name} = {expression}")
+        shape = like.shape if shape is None else shape
+        self.variables.append(Variable(name, shape, place or like.place, like.dtype))
+        return self.variables[-1]
+
+    def partner(self, of: Variable, fits: Callable[[Shape], bool], fresh: Shape) -> Variable:
+        """A second operand, brought beside `of`: a variable that fits, or a leaf shaped `fresh`."""
+        candidates = [variable for variable in self.variables if fits(variable.shape)]
+        other = self.choose([*reversed(candidates), None]) or self.leaf(fresh)
+        text = other.name if other.place == of.place else f"to_{of.place}({other.name})"
+        if other.dtype != of.dtype:
+            text = f"xp.astype({text}, {of.name}.dtype)"
+        return Variable(text, other.shape, of.place, of.dtype)
 
 
 def _hop(draft: Draft, x: Variable) -> None:
@@ -156,6 +221,9 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+Step = Callable[[Draft, Variable], None]
+
+
 def steps_for(x: Variable) -> list[Step]:
     steps: list[Step] = [_elementwise, _hop, _broadcast, _reduce, _reshape, _pack]
     if x.shape:
@@ -163,3 +231,46 @@ def steps_for(x: Variable) -> list[Step]:
     if len(x.shape) < MAX_RANK:
         steps.append(_stack)
     return steps
+
+
+@st.composite
+def programs(draw: st.DrawFn) -> dict[str, Any]:
+    draft = Draft(draw)
+    draft.leaf(draft.shape())
+    for _ in range(_MAX_STEPS):
+        # Mostly the newest variable, so that steps build on one another.
+        x = draft.choose([*draft.variables[-1:] * len(draft.variables), *draft.variables])
+        draft.choose(steps_for(x))(draft, x)
+        if not draft.choose((False, *[True] * 5)):
+            break
+    outputs = dict.fromkeys([draft.variables[-1].name, draft.choose(draft.variables[::-1]).name])
+    inputs, unpacking = _arguments(draft)
+    body = "\n".join([*unpacking, *draft.lines, f"return {', '.join(outputs)}"])
+    function = f"def f({', '.join(inputs)}):\n{textwrap.indent(body, '    ')}\n"
+    return {"inputs": inputs, "code": _with_its_needs(function)}
+
+
+def _arguments(draft: Draft) -> tuple[dict[str, Any], list[str]]:
+    """The leaves, side by side or in one struct, and the lines that take them out of it."""
+    specs = {leaf.name: _spec(draft, leaf) for leaf in draft.leaves}
+    kind = draft.choose((None, "dict", "dataclass", "namedtuple", "list", "tuple"))
+    if kind is None:
+        return specs, []
+    if kind in ("list", "tuple"):
+        return {"s": {"struct": kind, "items": [*specs.values()]}}, [f"[{', '.join(specs)}] = s"]
+    access = "{0} = s['{0}']" if kind == "dict" else "{0} = s.{0}"
+    return {"s": {"struct": kind, "fields": specs}}, [access.format(name) for name in specs]
+
+
+def _spec(draft: Draft, leaf: Variable) -> dict[str, Any]:
+    layout = draft.choose(_LAYOUTS) if len(leaf.shape) > 1 else "contiguous"
+    spec = {"shape": list(leaf.shape), "dtype": leaf.dtype, "device": leaf.place, "layout": layout}
+    return {key: v for key, v in spec.items() if v not in ("float32", "device", "contiguous")}
+
+
+def _with_its_needs(function: str) -> str:
+    code = "\n".join([*(text for name, text in HELPERS.items() if name in function), function])
+    imports = [f"import {module}" for module in ("collections", "dataclasses") if module in code]
+    if ours := sorted(set(re.findall(r"custom_vjp|to_device|to_host", code))):
+        imports.append(f"from gradharness import {', '.join(ours)}")
+    return "\n".join([*imports, "", code]).lstrip()

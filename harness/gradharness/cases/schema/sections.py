@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from gradharness.cases import limits
-from gradharness.cases.errors import Fault, shown
-from gradharness.cases.fields import (
+from gradharness.cases.errors import Invalid, shown
+from gradharness.cases.schema.field_types import (
     Amount,
     BackendName,
     CheckName,
@@ -26,8 +26,8 @@ from gradharness.cases.fields import (
     Shorthand,
     word,
 )
-from gradharness.cases.inputs import Dim
-from gradharness.cases.snippets import Snippet
+from gradharness.cases.schema.inputs import Dim
+from gradharness.cases.yaml.snippets import Snippet
 from gradharness.core import names
 
 Pattern: TypeAlias = Literal[
@@ -43,7 +43,7 @@ def _is_snippet(value: Any) -> bool:
 
 def _snippet(value: Any) -> Snippet:
     if not _is_snippet(value):
-        raise Fault(f"expected Python code, got {shown(value)}; start it with |")
+        raise Invalid(f"expected Python code, got {shown(value)}; start it with |")
     return Snippet(**value)
 
 
@@ -57,7 +57,7 @@ def _specifier(text: str) -> str:
     try:
         SpecifierSet(text)
     except InvalidSpecifier:
-        raise Fault(f'expected versions such as "<=2.11" or "==2.11.*", got {text!r}') from None
+        raise Invalid(f'expected versions such as "<=2.11" or "==2.11.*", got {text!r}') from None
     return text
 
 
@@ -65,7 +65,7 @@ def _pattern(text: str) -> str:
     try:
         re.compile(text)
     except re.error as error:
-        raise Fault(f"expected a regular expression: {error}") from None
+        raise Invalid(f"expected a regular expression: {error}") from None
     return text
 
 
@@ -73,7 +73,7 @@ def _allowance(value: Any) -> float:
     if str(value).casefold() == "any":
         return math.inf
     if not re.fullmatch(r"[0-9]{1,18}(\.0)?", str(value)):
-        raise Fault(f"expected a whole number of events or the word any, got {shown(value)}")
+        raise Invalid(f"expected a whole number of events or the word any, got {shown(value)}")
     return int(float(value))
 
 
@@ -105,9 +105,11 @@ class Bug(Model):
     @model_validator(mode="after")
     def _can_be_told_apart(self) -> Self:
         if not self.caught_by:
-            raise Fault("expected at least one check", "caught_by")
+            raise Invalid("expected at least one check", "caught_by")
         if "error" in self.caught_by and self.match is None:
-            raise Fault("error needs `match` too, or any typo would count as the bug", "caught_by")
+            raise Invalid(
+                "error needs `match` too, or any typo would count as the bug", "caught_by"
+            )
         return self
 
 
@@ -127,7 +129,7 @@ class Expect(Model):
     grad: dict[str, Any] = Field(default_factory=dict)
 
 
-class Tolerance(Model):
+class ToleranceSpec(Model):
     rtol: Amount | None = None
     atol: Amount | None = None
 
@@ -138,7 +140,7 @@ class Rules(Model):
     checks: Several[OptInName] | None = None
     skip: Keyed[CheckName, Prose] = Field(default_factory=dict)
     allow: Keyed[GuardName, Allowance] = Field(default_factory=dict)
-    tolerance: Tolerance | None = None
+    tolerance: ToleranceSpec | None = None
 
 
 class Span(Model):

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from gradharness.cases import limits, literals
-from gradharness.cases.errors import Fault, Key, dotted, shown, unknown
-from gradharness.cases.fields import (
+from gradharness.cases import limits
+from gradharness.cases.errors import Invalid, Key, dotted, shown, unknown
+from gradharness.cases.schema import literals
+from gradharness.cases.schema.field_types import (
     Count,
     Domain,
     DType,
@@ -19,7 +20,7 @@ from gradharness.cases.fields import (
     PythonName,
     Shorthand,
 )
-from gradharness.cases.sizes import dims_in, resolve
+from gradharness.cases.schema.sizes import dims_in, resolve
 
 NAMED_CONTAINERS = ("dict", "namedtuple", "dataclass")
 SEQUENCES = ("list", "tuple")
@@ -34,7 +35,7 @@ class Dim(Model):
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.default not in self.sizes:
-            raise Fault(f"expected min <= default <= max, but the default is {self.default}")
+            raise Invalid(f"expected min <= default <= max, but the default is {self.default}")
         return self
 
     @property
@@ -49,7 +50,7 @@ def _size(value: Any) -> int | str:
         return value.strip() if dims_in(value) else resolve(value, {})
     if type(value) is int or (isinstance(value, float) and value.is_integer()):
         return int(value)
-    raise Fault(f"expected a whole number or a size such as 2*n, got {shown(value)}")
+    raise Invalid(f"expected a whole number or a size such as 2*n, got {shown(value)}")
 
 
 def _bound(value: Any) -> float | str:
@@ -58,7 +59,7 @@ def _bound(value: Any) -> float | str:
     except (TypeError, ValueError, OverflowError):
         return _size(value)
     if isinstance(value, bool) or not math.isfinite(number):
-        raise Fault(f"expected a finite number, got {shown(value)}")
+        raise Invalid(f"expected a finite number, got {shown(value)}")
     if isinstance(value, int):
         return value
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
@@ -78,7 +79,7 @@ def _tuple(value: Any) -> Any:
 
 def _pair(bounds: list[Any]) -> list[Any]:
     if len(bounds) != 2:
-        raise Fault(f"expected [low, high], got a list of {len(bounds)}")
+        raise Invalid(f"expected [low, high], got a list of {len(bounds)}")
     return bounds
 
 
@@ -109,7 +110,7 @@ class ArraySpec(Model):
         if isinstance(data, dict) and data.get("dtype") is None and "value" in data:
             try:
                 kinds = set(map(type, literals.elements(literals.numbers(data["value"]))))
-            except Fault:
+            except Invalid:
                 return data  # The field says so, under its own key.
             if complex in kinds or kinds == {bool}:
                 return data | {"dtype": "complex64" if complex in kinds else "bool"}
@@ -118,9 +119,9 @@ class ArraySpec(Model):
     @model_validator(mode="after")
     def _has_a_shape(self) -> Self:
         if self.shape is None and self.value is None:
-            raise Fault("expected one of the keys shape, value, const, size, struct or module")
+            raise Invalid("expected one of the keys shape, value, const, size, struct or module")
         if len(self.shape or literals.shape_of(self.value)) > limits.AXES:
-            raise Fault(f"an array may have at most {limits.AXES} axes")
+            raise Invalid(f"an array may have at most {limits.AXES} axes")
         return self
 
     @property
@@ -173,11 +174,11 @@ class StructSpec(Model):
     def _has_children(self) -> Self:
         wanted, other = ("items", "fields") if self.struct in SEQUENCES else ("fields", "items")
         if getattr(self, other) is not None:
-            raise Fault(f"a {self.struct} has {wanted}, not {other}", other)
+            raise Invalid(f"a {self.struct} has {wanted}, not {other}", other)
         if getattr(self, wanted) is None:
-            raise Fault("required, but missing", wanted)
+            raise Invalid("required, but missing", wanted)
         if refused := [name for name in self.fields or () if not self.can_hold(self.struct, name)]:
-            raise Fault(f"a {self.struct} cannot have a field of this name", "fields", refused[0])
+            raise Invalid(f"a {self.struct} cannot have a field of this name", "fields", refused[0])
         return self
 
     @staticmethod
@@ -197,11 +198,11 @@ _KINDS = ("const", "size", "module", "struct")
 def _mapping(data: Any) -> Any:
     if not isinstance(data, dict):
         example = "{shape: [n]}, {value: [1, 2]} or {const: 2}"
-        raise Fault(f"expected a mapping such as {example}, got {shown(data)}")
+        raise Invalid(f"expected a mapping such as {example}, got {shown(data)}")
     if not any(kind in data for kind in _KINDS):
         for key in data:
             if key not in ArraySpec.key_names():
-                raise Fault(unknown("key", key, [*ArraySpec.key_names(), *_KINDS]), key)
+                raise Invalid(unknown("key", key, [*ArraySpec.key_names(), *_KINDS]), key)
     return data
 
 

@@ -1,0 +1,1 @@
+"""The case format: validation of plain data into a `Case`."""
