@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 import numpy as np
 from gradient_suites import hard, stock
 
-from gradharness import CheckFailed, check
+from gradharness import CheckFailed, NotVerified, check
 from gradharness.backends import get_backend
 from gradharness.core.dtypes import round_to, widest
 from gradharness.core.leaves import Leaf
@@ -25,8 +25,8 @@ from gradharness.core.leaves import Leaf
 def ours(f, *args, **keywords):
     try:
         return check(f, *args, device="cpu", **keywords).outcome
-    except CheckFailed:
-        return "failed"
+    except (CheckFailed, NotVerified) as failure:
+        return failure.result.outcome
 
 
 def outcome_of(peer, *args, **keywords):

@@ -9,11 +9,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradharness.api.check import NotVerified, check
+    from gradharness.api.check import check
     from gradharness.api.custom_vjp import custom_vjp
     from gradharness.api.guard import guard
     from gradharness.api.placement import accelerator, device_of, namespace, to_device, to_host
-    from gradharness.core.errors import CheckFailed
+    from gradharness.core.errors import CheckFailed, NotVerified
     from gradharness.hooking.recorder import allow_scalar
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 # Loaded on first use: pytest imports this package in every project that has it installed.
 _MODULE_OF = {
     "CheckFailed": "core.errors",
-    "NotVerified": "api.check",
+    "NotVerified": "core.errors",
     "accelerator": "api.placement",
     "allow_scalar": "hooking.recorder",
     "check": "api.check",

@@ -1,9 +1,11 @@
 import copy
 import functools
+import pickle
 import random
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gradharness import CheckFailed, NotVerified, check, to_device
 from gradharness.core.errors import Unsupported
@@ -157,11 +160,52 @@ def unsupported(x):
         (unsupported, {}, "skipped.*not on this device"),
         (lambda x: x / 0, {}, "inconclusive"),
         (lambda x: x * x, {"checks": ["compiled"]}, "compiled was not checked"),
+        (lambda x: x * x, {"checks": "host_read", "device": "cpu"}, "host_read was not checked"),
+        (lambda x: x[:0], {}, "the outputs have no elements"),
     ],
 )
 def test_what_was_not_verified_never_looks_like_a_pass(f, keywords, message):
-    with pytest.warns(NotVerified, match=message):
+    with pytest.raises(NotVerified, match=message) as raised:
         check(f, np.ones(2), **keywords)
+    result = pickle.loads(pickle.dumps(raised.value)).result
+    assert result.outcome in ("inconclusive", "skipped")
+    assert result.reason
+
+
+def _in_autocast(x):
+    with torch.autocast(x.device.type):
+        return doubled(x)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        _in_autocast,
+        lambda x: doubled(x.cuda()),
+        lambda x: checkpoint(doubled, x, use_reentrant=True),
+        lambda x: doubled(x.log()).sum(),
+        lambda x: doubled(x).masked_fill(x > 0, torch.finfo(x.dtype).min),
+        lambda x: doubled(x[:0]),
+    ],
+)
+def test_a_wrong_rule_never_returns(f):
+    with pytest.raises((CheckFailed, NotVerified)):
+        check(f, torch.tensor([-1.0, 1, 2, -3]))
+
+
+def test_empty_inputs_verify_nothing():
+    with pytest.raises(NotVerified, match="the inputs have no elements"):
+        check(doubled, torch.randn(0, 8))
+
+
+def test_checks_from_several_threads_are_right_and_leave_the_settings_alone():
+    x, functions = torch.randn(4, 8), [torch.sin, nn.Dropout(), nn.Linear(8, 8), doubled] * 4
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = list(pool.map(lambda f: result_of(f, x).outcome, functions))
+    assert outcomes == ["passed", "passed", "passed", "failed"] * 4
+    assert torch.equal(torch.get_rng_state(), before)
+    assert not torch.is_anomaly_enabled()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Helpers for the tests of the numeric checks."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +12,11 @@ from gradharness.run.problem import Function, Policy, Problem
 
 
 def result_of(f, *args, **keywords):
-    """What `check` found, whether it raised, warned or did neither."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", NotVerified)
-        try:
-            return check(f, *args, **keywords)
-        except CheckFailed as failure:
-            return failure.result
+    """What `check` found, whether it raised or not."""
+    try:
+        return check(f, *args, **keywords)
+    except (CheckFailed, NotVerified) as failure:
+        return failure.result
 
 
 def leaf(values, dtype="float32", path="x", **details):

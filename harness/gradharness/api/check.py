@@ -1,14 +1,15 @@
 """`check`: every check and guard in one call, on the user's own function and arrays."""
 
+import threading
 import time
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from gradharness.api.call_arrays import Call, argument_names, contents
 from gradharness.api.check_options import (
     kept_on_host,
+    read_checks,
     read_device,
     read_policy,
     with_domains,
@@ -17,17 +18,19 @@ from gradharness.api.check_options import (
 from gradharness.api.hints import on_failures, on_what_is_held_fixed
 from gradharness.backends import backend_for, backend_named
 from gradharness.checks.runner import run
-from gradharness.core.errors import CheckFailed
+from gradharness.core.errors import CheckFailed, HarnessError, NotVerified
 from gradharness.core.leaves import Leaf
+from gradharness.core.names import CheckName
 from gradharness.core.results import Result
 from gradharness.hooking.recorder import quiet
 from gradharness.report.text import explain
 from gradharness.run.capture import capture, unmarked
-from gradharness.run.problem import Policy, Problem
+from gradharness.run.problem import Problem
 
+_NOT_THE_USERS = "This is a fault in gradharness, not in the code under test."
 
-class NotVerified(UserWarning):
-    """`check` found nothing wrong, but could not do all that it was asked to."""
+# A check seeds the random generators and changes the framework's settings, which all threads share.
+_one_at_a_time = threading.RLock()
 
 
 def check(
@@ -50,7 +53,8 @@ def check(
     """Check the value and the gradient of `f(*args, **kwargs)`, with the device guards on.
 
     Copies of the arrays in the arguments, and in `f` if it is a module, are put on the device.
-    Raises `CheckFailed` if a check fails, and warns if the result is not a pass either.
+    Returns only a pass. Raises `CheckFailed` if a check fails, and `NotVerified` if the gradient,
+    or a check named in `checks`, could not be verified.
 
     Args:
         device: "cuda", "sim", "cpu" (no guards), or "auto" for the GPU if there is one.
@@ -67,25 +71,34 @@ def check(
         seed: for f's random numbers and for the check's own.
     """
     __tracebackhide__ = True
-    started = time.perf_counter()
-    try:
-        policy = read_policy(checks, skip, allow, tolerance, seed)
-        with quiet():
-            call = _take_apart(f, args, kwargs or {}, backend, read_device(device))
-            leaves = kept_on_host(host, with_domains(domain or {}, _leaves(call, wrt)))
-        subject = call.function()
-        truth = subject if reference is None else call.function(_callable("reference", reference))
-    except (TypeError, ValueError) as error:
-        raise error.with_traceback(None) from None
-    result = run(Problem(subject, truth, leaves, policy))
-    arguments = dict(zip(argument_names(f, len(args)), args, strict=True)) | dict(kwargs or {})
-    held_fixed = on_what_is_held_fixed(call, arguments) if wrt is None else ()
-    remarks = [*result.remarks, *held_fixed, *on_failures(result, call, args)]
+    with _one_at_a_time:
+        started = time.perf_counter()
+        try:
+            asked = read_checks(checks)
+            policy = read_policy(asked, skip, allow, tolerance, seed)
+            with quiet():
+                call = _take_apart(f, args, kwargs or {}, backend, read_device(device))
+                leaves = kept_on_host(host, with_domains(domain or {}, _leaves(call, wrt)))
+            subject = truth = call.function()
+            if reference is not None:
+                truth = call.function(_callable("reference", reference))
+        except (TypeError, ValueError) as error:
+            raise error.with_traceback(None) from None
+
+        result = _run(Problem(subject, truth, leaves, policy))
+        arguments = dict(zip(argument_names(f, len(args)), args, strict=True)) | dict(kwargs or {})
+        held_fixed = on_what_is_held_fixed(call, arguments) if wrt is None else ()
+        remarks = [*result.remarks, *held_fixed, *on_failures(result, call, args)]
     result = replace(result, remarks=remarks, seconds=time.perf_counter() - started)
     if result.outcome == "failed":
         raise CheckFailed(explain(result), result)
-    for shortfall in _shortfalls(result, policy):
-        warnings.warn(shortfall, NotVerified, stacklevel=2)
+    if reasons := _unverified(result, asked):
+        message = "\n".join(reasons)
+        if result.outcome == "passed":
+            result = replace(result, outcome="inconclusive", reason=message)
+        elif result.outcome == "skipped" and result.device == "sim":
+            message += '\nA real GPU may be able to run f, or device="cpu", which has no guards.'
+        raise NotVerified(message, result)
     return result
 
 
@@ -124,10 +137,24 @@ def _leaves(call: Call, wrt: object) -> list[Leaf]:
     return leaves
 
 
-def _shortfalls(result: Result, policy: Policy) -> Iterator[str]:
-    if result.outcome != "passed":
-        way_out = '; device="cpu" may be able to' if result.outcome == "skipped" else ""
-        yield f"the gradient is not verified ({result.outcome}): {result.reason}{way_out}"
-    for remark in result.remarks:
-        if remark.status == "not_applicable" and remark.check in {"gradient", *policy.checks}:
-            yield f"{remark.check} was not checked: {remark.message}"
+def _unverified(result: Result, asked: Collection[CheckName]) -> list[str]:
+    """Return the reasons why a result that has no finding is still not a pass."""
+    reasons = [
+        f"{remark.check} was not checked: {remark.message}"
+        for remark in result.remarks
+        if remark.status == "not_applicable" and remark.check in asked
+    ]
+    if result.outcome == "passed":
+        return reasons
+    return [f"the gradient is not verified ({result.outcome}): {result.reason}", *reasons]
+
+
+def _run(problem: Problem) -> Result:
+    """Run the checks. They report whatever the user's code raises, so an exception is ours."""
+    try:
+        return run(problem)
+    except HarnessError as error:
+        error.add_note(_NOT_THE_USERS)
+        raise
+    except Exception as error:
+        raise HarnessError(f"{type(error).__name__}: {error}\n{_NOT_THE_USERS}") from error

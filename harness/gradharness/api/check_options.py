@@ -16,12 +16,15 @@ from gradharness.run.allowances import read_allowances
 from gradharness.run.problem import Policy
 
 
+def read_checks(checks: object) -> list[CheckName]:
+    return _names("checks", checks, CHECK_NAMES)
+
+
 def read_policy(
-    checks: object, skip: object, allow: object, tolerance: object, seed: object
+    asked: Sequence[CheckName], skip: object, allow: object, tolerance: object, seed: object
 ) -> Policy:
     if not isinstance(seed, Integral) or isinstance(seed, bool) or int(seed) < 0:
         raise ValueError(f"seed must be a whole number, 0 or more: {seed!r}")
-    asked = _names("checks", checks, CHECK_NAMES)
     return Policy(
         checks=frozenset(name for name in OPT_IN if name in asked),
         skip=_read_skip(skip),

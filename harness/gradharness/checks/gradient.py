@@ -80,7 +80,7 @@ def _of_nothing(trial: Trial) -> list[Finding | Remark]:
         trial.finding("gradient", "backward", f"the output is empty, yet {path} has a gradient")
         for path, found in values(trial.observation.gradients).items()
         if found.any()
-    ]
+    ] or [Remark("gradient", "not_applicable", "the outputs have no elements")]
 
 
 def _against_expectation(trial: Trial) -> Iterator[Finding | Remark]:

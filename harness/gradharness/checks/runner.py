@@ -1,6 +1,7 @@
 """The one runner: a `Problem` goes in, a `Result` comes out. It knows nothing of pytest."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from gradharness.checks import CHECKS
 from gradharness.checks.errors import as_finding
@@ -58,6 +59,14 @@ def _reports(name: CheckName, trial: Trial) -> list[Finding | Remark]:
             reports.append(Remark(name, "skipped", f"the {failure.phase} pass did not finish"))
         else:
             reports.append(as_finding(name, failure, trial))
+    if name == "gradient" and not trial.problem.policy.drawn:
+        # Any other check may have nothing to do, but without this one nothing is verified.
+        return [
+            replace(r, status="inconclusive")
+            if isinstance(r, Remark) and r.status == "not_applicable"
+            else r
+            for r in reports
+        ]
     return reports
 
 

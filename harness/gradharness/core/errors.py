@@ -18,6 +18,10 @@ class CheckFailed(_WithResult):
     """A check or a guard failed. `result` holds every finding."""
 
 
+class NotVerified(_WithResult):
+    """`check` found nothing wrong, but could not verify all that it was asked to."""
+
+
 class Unavailable(RuntimeError):
     """A backend or device is not available on this machine."""
 
