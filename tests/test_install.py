@@ -15,7 +15,7 @@ def test_the_wheel_runs_its_bundled_cases_away_from_the_checkout(project, tmp_pa
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         archive.extractall(site)
-    data = ["py.typed", "hooking/cupti/buffers.c", "hooking/cupti/callback.c"]
+    data = ["py.typed", "hooking/cupti/callbacks.c"]
     assert {f"gradharness/{name}" for name in data} <= set(names)
     assert all(name.startswith("gradharness") for name in names)
 

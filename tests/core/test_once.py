@@ -75,9 +75,10 @@ def trace(_):
     with driver.tracing(driver.Trace(print)):
         pass
 
-with mock.patch.multiple(driver, make_buffers=mock.DEFAULT, make_gate=mock.DEFAULT):
+with mock.patch.object(driver, "Callbacks"):
     with mock.patch.object(ctypes, "CDLL") as load, ThreadPoolExecutor(4) as pool:
-        load.return_value.cuptiSubscribe.return_value = 0
+        calls = "Subscribe ActivityRegisterCallbacks ActivityFlushAll ActivityGetNumDroppedRecords"
+        load.return_value.configure_mock(**{f"cupti{c}.return_value": 0 for c in calls.split()})
         list(pool.map(trace, range(4)))
 print(package.cupti.get_timestamp.call_count)
 """

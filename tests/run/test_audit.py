@@ -20,6 +20,7 @@ from gradharness import (
     to_host,
 )
 from gradharness.core.leaves import Leaf
+from gradharness.hooking.cupti import driver
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 
@@ -74,6 +75,60 @@ def test_a_long_block_loses_no_record(backend, x):
             with guard(backend.name) as inner:
                 backend.synchronize([backend.xp.sin(x) for _ in range(2000)])
     assert [seen.result.audit["forward"].kernels for seen in (inner, outer)] == [2000, 4000]
+
+
+def test_kernels_that_still_run_when_a_trace_ends_leave_it_complete(backend):
+    m = backend.put(Leaf("m", np.ones((4096, 4096), "float32"), "float32"))
+    backend.synchronize([m @ m])
+    for _ in range(5):
+        with driver.tracing(trace := driver.Trace(lambda *_: None)):
+            products = [m @ m for _ in range(20)]
+        backend.synchronize(products)
+        assert trace.incomplete is None
+
+
+def test_capturing_a_cuda_graph_leaves_the_audit_complete():
+    import torch
+
+    x, graph = torch.ones(3, device="cuda"), torch.cuda.CUDAGraph()
+    with guard("torch") as seen:
+        with torch.cuda.graph(graph):
+            (x * 2).clone()
+        graph.replay()
+    assert seen.result.audit["forward"].kernels >= 1
+
+
+def test_copies_to_and_from_a_cuda_array_are_counted(backend_on):
+    backend_on("cupy")
+    from cupy.cuda import runtime, texture
+
+    channel = texture.ChannelFormatDescriptor(32, 0, 0, 0, runtime.cudaChannelFormatKindFloat)
+    array, host = texture.CUDAarray(channel, 4, 2), np.ones((2, 4), "float32")
+    with guard("cupy", allow={"host_read": "any"}) as seen:
+        array.copy_from(host)
+        array.copy_to(host)
+    counts = seen.result.audit["forward"]
+    assert (counts.device_to_host, counts.host_to_device) == (1, 1)
+    assert [event.check for event in seen.events] == ["host_read"]
+
+
+def test_a_batch_counts_as_its_copies():
+    import torch
+
+    x, out = torch.arange(64.0, device="cuda"), torch.zeros(64).pin_memory()
+    stream, cuda = torch.cuda.Stream(), ctypes.CDLL("libcuda.so.1")
+    torch.cuda.synchronize()
+    words = ctypes.c_size_t * 4
+    targets, sources = (words(*(a.data_ptr() + 64 * i for i in range(4))) for a in (out, x))
+    in_stream_order = (ctypes.c_int * 6)(1)  # a CUmemcpyAttributes
+    batch = targets, sources, words(4, 4, 4, 4), ctypes.c_size_t(4)
+    attributes = in_stream_order, words(0), ctypes.c_size_t(1)
+    with guard("torch", allow={"host_read": "any"}) as seen:
+        status = cuda.cuMemcpyBatchAsync_v2(
+            *batch, *attributes, ctypes.c_void_p(stream.cuda_stream)
+        )
+    assert (status, out[::16].tolist()) == (0, [0, 16, 32, 48])
+    assert seen.result.audit["forward"].device_to_host == len(seen.events) == 4
 
 
 def test_a_read_that_no_hook_saw_is_found_at_its_line(backend, x):
@@ -205,7 +260,7 @@ def test_without_cupti_the_guard_says_so():
 
 
 def test_the_copies_of_every_thread_are_counted_though_one_keeps_the_gil():
-    """With callbacks in Python this deadlocks only now and then; test_buffers.py rules them out."""
+    """Callbacks in Python would deadlock only now and then, so test_callbacks.py rules them out."""
     run_alone("""
         import ctypes, faulthandler
         from concurrent.futures import ThreadPoolExecutor
@@ -253,11 +308,13 @@ def test_no_thread_is_left_in_a_callback_when_a_trace_ends():
     """)
 
 
-def test_without_a_compiler_the_audit_still_counts():
-    run_alone("""
+def test_without_a_compiler_the_guard_says_so():
+    warned = run_alone("""
         import os
         os.environ["CC"] = "no-such-compiler"
         with guard("torch", allow={"host_read": 1}) as seen:
             x.sum().item()
-        assert seen.result.audit["forward"].device_to_host == 1
+        assert seen.result.audit is None and len(seen.events) == 1
     """)
+    assert "not audited" in warned
+    assert "no-such-compiler" in warned

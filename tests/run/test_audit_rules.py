@@ -10,8 +10,7 @@ from gradharness import allow_scalar
 from gradharness.backends import get_backend
 from gradharness.core.results import DriverCounts
 from gradharness.core.source_lines import Site
-from gradharness.hooking.cupti import driver
-from gradharness.hooking.cupti import native_stack as native
+from gradharness.hooking.cupti import driver, native_stack
 from gradharness.hooking.recorder import Recorder, listening, quiet, record
 from gradharness.run import audit
 
@@ -38,9 +37,9 @@ class Script:
 def script(monkeypatch):
     script = Script()
     monkeypatch.setattr(driver, "tracing", script.tracing)
-    monkeypatch.setattr(native, "caller", lambda: native.Caller("lib.so", script.kind))
-    monkeypatch.setattr(audit, "_no_python", lambda: script.in_background)
-    monkeypatch.setattr(audit, "_prove", lambda backend: None)
+    monkeypatch.setattr(native_stack, "caller", lambda: native_stack.Caller("lib.so", script.kind))
+    monkeypatch.setattr(audit, "_in_background", lambda: script.in_background)
+    monkeypatch.setattr(audit, "_self_test", lambda backend: None)
     monkeypatch.setattr(get_backend("numpy"), "responsible", lambda: (script.site, None))
     return script
 
@@ -58,7 +57,7 @@ def unseen(recorder):
 
 @pytest.mark.parametrize(
     ("kind", "alone", "beside_a_seen_read"),
-    [("outsider", ["read"], ["read"]), ("framework", ["read"], []), ("routine", ["note"], [])],
+    [("third_party", ["read"], ["read"]), ("framework", ["read"], []), ("routine", ["note"], [])],
 )
 def test_a_hook_explains_only_the_frameworks_copies_on_its_line(
     script, kind, alone, beside_a_seen_read
@@ -76,7 +75,7 @@ def test_a_hook_explains_only_the_frameworks_copies_on_its_line(
 @pytest.mark.parametrize("scope", [quiet, allow_scalar])
 def test_an_excused_copy_is_counted_and_no_event(script, scope):
     with a_pass() as recorder, scope():
-        script.copy("outsider")
+        script.copy("third_party")
     assert (recorder.events, recorder.audit) == ([], {"forward": DriverCounts(0, 1, 0)})
 
 
@@ -104,7 +103,7 @@ def test_each_pass_stands_alone(script):
 def test_an_audit_that_was_cut_short_is_not_passed_off_as_one(script):
     recorder = Recorder()
     with a_pass(recorder):
-        script.traces[0].complete = False
+        script.traces[0].incomplete = "a profiler took CUPTI over"
     with a_pass(recorder, "backward"):
         pass
     assert (recorder.audit, recorder.unaudited) == (None, "a profiler took CUPTI over")

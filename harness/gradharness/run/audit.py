@@ -14,9 +14,8 @@ from gradharness.core.names import Phase
 from gradharness.core.once import once
 from gradharness.core.results import DriverCounts, Event
 from gradharness.core.source_lines import Site
-from gradharness.hooking.cupti import callback as gate
-from gradharness.hooking.cupti import driver
-from gradharness.hooking.cupti import native_stack as native
+from gradharness.hooking.cupti import driver, native_stack
+from gradharness.hooking.cupti.callbacks import CannotAudit
 from gradharness.hooking.recorder import Recorder, is_excused, isolated, listeners, scopes_entered
 
 
@@ -25,7 +24,7 @@ class _Call:
     """A call to the driver that the user has not permitted, and that is not the harness's own."""
 
     function: str
-    caller: native.Caller
+    caller: native_stack.Caller
     site: Site | None
     phase: Phase | None
     in_background: bool  # on a thread that runs no Python
@@ -38,14 +37,15 @@ def audited(backend: Backend, recorder: Recorder, phase: Phase) -> Iterator[None
 
     def on_call(call_id: int, function: str) -> None:
         if not is_excused() and recorder in listeners():
-            calls[call_id] = _Call(function, native.caller(), *backend.responsible(), _no_python())
+            caller = native_stack.caller()
+            calls[call_id] = _Call(function, caller, *backend.responsible(), _in_background())
 
     trace = driver.Trace(on_call)
     with ExitStack() as stack:
         try:
-            _prove(backend)
+            _self_test(backend)
             stack.enter_context(driver.tracing(trace))
-        except driver.NoDriver as reason:
+        except CannotAudit as reason:
             recorder.unaudited = str(reason)
         recorder.heard.clear()
         scopes = scopes_entered()
@@ -53,8 +53,7 @@ def audited(backend: Backend, recorder: Recorder, phase: Phase) -> Iterator[None
             yield
         finally:
             stack.close()
-            if not trace.complete:
-                recorder.unaudited = "a profiler took CUPTI over"
+            recorder.unaudited = trace.incomplete or recorder.unaudited
             # Nothing ties a copy on a framework's own thread to the line that asked for it.
             accounted = bool(recorder.heard) or is_excused() or scopes_entered() != scopes
             recorder.events += [
@@ -68,7 +67,8 @@ def audited(backend: Backend, recorder: Recorder, phase: Phase) -> Iterator[None
 
 
 def _is_unseen(call: _Call, recorder: Recorder, background_accounted_for: bool) -> bool:
-    if call.caller.kind == "outsider":
+    """Whether no hook has reported this copy to the host already."""
+    if call.caller.kind == "third_party":
         return True
     return not (background_accounted_for if call.in_background else call.site in recorder.heard)
 
@@ -80,17 +80,20 @@ def _event(call: _Call, phase: Phase) -> Event:
     return Event("host_read", call.phase or phase, operation, file, line, note)
 
 
-def _no_python() -> bool:
-    ours = {__name__, driver.__name__, gate.__name__}
+def _in_background() -> bool:
+    """Whether this thread runs no Python except the audit's own callback."""
+    ours = {__name__, driver.__name__}
     return all(frame.f_globals.get("__name__") in ours for frame, _ in walk_stack(sys._getframe()))
 
 
 @once
-def _prove(backend: Backend) -> None:
-    """Read once on purpose: the silence of an audit that cannot see would prove nothing."""
+def _self_test(backend: Backend) -> None:
+    """Copy to the host on purpose, and raise `CannotAudit` unless CUPTI reports it."""
     called: dict[int, str] = {}
     trace = driver.Trace(called.__setitem__)
     with isolated(Recorder()), driver.tracing(trace):
         backend.fetch(backend.put(Leaf("x", np.ones(2, np.float32), "float32")))
     if called.keys().isdisjoint(trace.to_host):
-        raise driver.NoDriver("CUPTI did not report a copy that was made on purpose")
+        raise CannotAudit(
+            trace.incomplete or "CUPTI did not report a copy that was made on purpose"
+        )

@@ -20,12 +20,12 @@ XLA = ["/s/jax_plugins/xla_cuda13/xla_cuda_plugin.so", "/s/jaxlib/libjax_common.
         (XLA, "routine"),
         ([SOLVER, "/home/ext.so"], "routine"),
         ([CUDART, TORCH[0], "/s/torch/lib/libtorch_cuda_linalg.so"], "routine"),
-        ([CUDART, "/lib/libffi.so.8"], "outsider"),
-        ([CUDART, "/home/torch/ext.so", *TORCH], "outsider"),
-        ([CUDART, "/s/torchvision/libtorchvision.so", *TORCH], "outsider"),
-        (["/s/jax_kernels/ffi.so", *XLA], "outsider"),
-        (["/s/nvidia/libcublas.so.13", "/home/ext.so"], "outsider"),
-        ([CUDART, ""], "outsider"),
+        ([CUDART, "/lib/libffi.so.8"], "third_party"),
+        ([CUDART, "/home/torch/ext.so", *TORCH], "third_party"),
+        ([CUDART, "/s/torchvision/libtorchvision.so", *TORCH], "third_party"),
+        (["/s/jax_kernels/ffi.so", *XLA], "third_party"),
+        (["/s/nvidia/libcublas.so.13", "/home/ext.so"], "third_party"),
+        ([CUDART, ""], "third_party"),
     ],
 )
 def test_who_called_the_driver(stack, kind):

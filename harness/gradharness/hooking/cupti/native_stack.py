@@ -1,4 +1,4 @@
-"""Whose compiled code is calling the CUDA driver, from the machine stack of this thread."""
+"""Finding which native library is calling the CUDA driver, from this thread's machine stack."""
 
 import ctypes
 import functools
@@ -10,20 +10,21 @@ from typing import Literal, NamedTuple
 
 _DEPTH = 96
 _DRIVER = re.compile(r"/libcuda\.so")
-_NVIDIAS = re.compile(r"/libcu(da|dart|blas|blasLt|fft|rand|sparse)\.so")
+_CUDA_LIBRARIES = re.compile(r"/libcu(da|dart|blas|blasLt|fft|rand|sparse)\.so")
 _FRAMEWORKS = re.compile(
     r"/lib(torch|c10)(_cpu|_cuda|_cuda_linalg|_python)?\.so"
     r"|/(cupy|cupyx|cupy_backends|jaxlib|jax_plugins|jax_cuda\d+_plugin)/"
 )
 _SOLVERS = re.compile(r"/libcu(solver|dnn)")
-# torch's linear algebra, and a compiled JAX program, whose reads for the user the hooks find.
+# torch's linear algebra and compiled JAX programs. Hooks report what these read for the user.
 _ROUTINES = re.compile(r"/libtorch_cuda_linalg|/jaxlib/|/jax_cuda\d+_plugin/")
 
 
 class Caller(NamedTuple):
     library: str
-    # A routine reads for its own status or control flow; an outsider goes round every hook.
-    kind: Literal["routine", "framework", "outsider"]
+    # A routine, such as a solver, reads its own status or control flow. Third-party code calls
+    # the driver directly, so no hook can see it.
+    kind: Literal["routine", "framework", "third_party"]
 
 
 class _SymbolInfo(ctypes.Structure):
@@ -31,6 +32,7 @@ class _SymbolInfo(ctypes.Structure):
 
 
 def caller() -> Caller:
+    """Return the library that made the driver call which this thread is in."""
     addresses = (ctypes.c_void_p * _DEPTH)()
     depth = _process().backtrace(addresses, _DEPTH)
     python = _file_at(ctypes.cast(ctypes.pythonapi.Py_GetVersion, ctypes.c_void_p).value)
@@ -38,16 +40,17 @@ def caller() -> Caller:
 
 
 def caller_among(files: Sequence[str], python: str) -> Caller:
-    """`files` holds the binary of each frame, innermost first."""
+    """Return the driver's caller, given the binary of each frame, innermost first."""
     start = next((i for i, file in enumerate(files) if _DRIVER.search(file)), len(files))
-    call = [f for f in takewhile(lambda f: f != python, files[start:]) if not _NVIDIAS.search(f)]
+    native = takewhile(lambda file: file != python, files[start:])
+    call = [file for file in native if not _CUDA_LIBRARIES.search(file)]
     if not call:
         return Caller("an unknown library", "framework")
     name = PurePath(call[0]).name
     if _SOLVERS.search(call[0]):
         return Caller(name, "routine")
     if not _FRAMEWORKS.search(call[0]):
-        return Caller(name or "generated code", "outsider")
+        return Caller(name or "generated code", "third_party")
     return Caller(name, "routine" if any(map(_ROUTINES.search, call)) else "framework")
 
 
