@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from gradharness import check
+from gradharness.backends import get_backend
 from gradharness.backends.tape import rules
 from gradharness.backends.tape.tracer import RULES
 from gradharness.core.leaves import Leaf
@@ -49,6 +51,7 @@ def gradient(backend, source, values, dtype="float32"):
         ("xp.tanh(x) + xp.expm1(-abs(x))", [-100, 100]),
         ("xp.where(x > 0, x, xp.zeros_like(x))", [0, 1]),
         ("xp.linalg.eigvalsh(x + x.T)", [[1, 0], [0, 1]]),
+        ("abs(xp.sqrt(-xp.linalg.eigvals(x)))", [[2, 1], [0.5, 3]]),
         ("xp.linalg.svdvals(x)", [[1, 0], [0, 1]]),
     ],
 )
@@ -73,6 +76,30 @@ def test_torch_agrees(taped, source, values):
 )
 def test_known_values(taped, source, values, expected):
     np.testing.assert_allclose(gradient(taped, source, values), expected, rtol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("values", [[[2, 1], [0, 3]], [[0, 1], [-1, 0]], np.zeros((0, 0))])
+@pytest.mark.parametrize(
+    ("real", "complex_"), [("float32", "complex64"), ("float64", "complex128")]
+)
+def test_eig_is_complex_whatever_the_values(taped, values, real, complex_):
+    def f(arrays):
+        return [*taped.xp.linalg.eig(*arrays), taped.xp.linalg.eigvals(*arrays)]
+
+    x = taped.put(Leaf("x", np.array(values, real), real))
+    assert [str(y.dtype) for y in [*f([x]), *taped.vjp(f, [x])[0]]] == [complex_] * 6
+
+
+@pytest.mark.parametrize("values", [[[2.0, 1.0], [0.5, 3.0]], [[0.5, 1.0], [-1.0, 0.0]]])
+def test_numpys_own_eig_keeps_its_dtype_when_traced(values):
+    def f(arrays):
+        return [*np.linalg.eig(*arrays), np.linalg.eigvals(*arrays)]
+
+    x = np.array(values)
+    traced, _ = get_backend("numpy", "cpu").vjp(f, [x])
+    assert [y.dtype for y in traced] == [y.dtype for y in f([x])]
+    assert check(np.linalg.eigvals, x, device="cpu").outcome == "passed"
 
 
 # These take no floating array.

@@ -3,15 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import setitem
 
 import cupy
+import numpy as np
 
 from gradharness.backends.cupy import hooks
 from gradharness.backends.cupy.library import CUDA
 from gradharness.backends.cupy.tracing import dispatching
-from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
-from gradharness.backends.tape.backend import Dialect, TapeBackend
+from gradharness.backends.protocol import Arrays, Canary, Cotangents, FlatFunction, Pullback
+from gradharness.backends.tape.backend import (
+    Dialect,
+    TapeBackend,
+    canary_that_holds,
+    canary_that_reports,
+)
 from gradharness.backends.tape.interop import shared_namespaces
+from gradharness.backends.tape.tracer import Tracer
 from gradharness.core.errors import Unavailable
 from gradharness.core.names import Device
 from gradharness.core.source_lines import Site
@@ -48,6 +56,24 @@ class CupyBackend(TapeBackend):
     def hooks(self) -> Iterator[None]:
         with hooks.watched(), shared_namespaces:
             yield
+
+    def canaries(self) -> Iterator[Canary]:
+        # Arming has already tripped the hooks on `get`, uploads and indexing. Nothing here launches
+        # a kernel, which CuPy would have to compile first.
+        host = np.zeros(2, np.float32)
+        x, traced = cupy.asarray(host), Tracer(cupy.empty(0))
+
+        def takes_tracers() -> bool:
+            with dispatching:
+                results = cupy.broadcast_to(traced, (2, 0)), cupy.negative(traced)
+                is_cupy = cupy.get_array_module(traced) is cupy
+            return is_cupy and all(isinstance(result, Tracer) for result in results)
+
+        yield from super().canaries()
+        yield canary_that_reports("methods", "transfer", lambda: x.set(host))
+        yield canary_that_reports("assignment", "scalar_index", lambda: setitem(x, 0, 0))
+        yield canary_that_reports("flat", "scalar_index", lambda: setitem(x.flat, 0, 0))
+        yield canary_that_holds("functions of traced arrays", takes_tracers)
 
     def synchronize(self, arrays: Cotangents = ()) -> None:
         cupy.cuda.runtime.deviceSynchronize()

@@ -18,23 +18,25 @@ import numpy as np
 
 from gradharness.backends.cupy import tracing
 from gradharness.backends.tape.accesses import picks_one_element, report_indexing
+from gradharness.backends.tape.interop import compat_wrappers
 from gradharness.backends.tape.libraries import HOST, Function, library_among, words
 from gradharness.backends.tape.operations import Operation, current_site, report
 from gradharness.backends.tape.operators import ARITHMETIC, UNARY
 from gradharness.core.names import GuardName
-from gradharness.hooking.patching import patched
+from gradharness.hooking.patching import patched, required
 from gradharness.hooking.recorder import record
 
 _LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
-_WRAPPERS = ("array_api_compat._internal", tracing.__name__)  # with no name of their own
-_CONVERTERS = "cupy._creation.from_data"
+_WRAPPERS = (compat_wrappers(), tracing.__name__)  # Their frames do not name the user's call.
+_CONVERTERS = cupy.asarray.__module__
+_UPLOADING = words("_scatter_op choose compress put repeat set take")
 # Compiled code leaves no frame, so each method gets one to show where the user's call begins.
 _CALLABLE = {name for name in dir(cupy.ndarray) if callable(getattr(cupy.ndarray, name))}
-_METHODS = {name for name in _CALLABLE if not name.startswith("_") and name != "get"} | words(
+_METHODS = {name for name in _CALLABLE if not name.startswith("_") and name != "get"} | _UPLOADING
+_METHODS |= words(
     """__bool__ __bytes__ __complex__ __float__ __format__ __int__ __matmul__ __reduce__ __repr__
-    __str__ _scatter_op"""
+    __str__"""
 )
-_UPLOADING = words("_scatter_op choose compress put repeat set take")
 
 # The call that reported last, and what. Holding its frame keeps another from taking its place.
 _reported: dict[FrameType, set[GuardName]] = {}
@@ -45,8 +47,7 @@ def watched() -> Iterator[None]:
     array, flat = cupy.ndarray, cupy.flatiter
     hooks: list[tuple[Any, str, Function]] = [
         (array, "get", _watch_get),
-        (array, "__contains__", lambda _: _contains),
-        (cupy._core, "array", _watch_upload),
+        (required(cupy, "_core"), "array", _watch_upload),
         (array, "__getitem__", functools.partial(_watch_indexing, "indexing")),
         (array, "__setitem__", functools.partial(_watch_indexing, "assignment")),
         *((flat, name, _watch_flat) for name in ("__getitem__", "__setitem__", "__next__")),
@@ -55,6 +56,8 @@ def watched() -> Iterator[None]:
     with ExitStack() as stack:
         for hook in hooks:
             stack.enter_context(patched(*hook))
+        array.__contains__ = _contains  # CuPy has none, so there is nothing to wrap.
+        stack.callback(delattr, array, "__contains__")
         stack.callback(_reported.clear)
         yield
 
@@ -65,10 +68,10 @@ def counted() -> Iterator[None]:
     names = [f"__{name}__" for name in (*ARITHMETIC, *UNARY, "getitem", "setitem")]
     names += [f"__{side}{name}__" for side in "ri" for name in ARITHMETIC]
     names += ["astype", "copy", "dot", "max", "mean", "min", "sum", "take"]
+    names.remove("__imatmul__")  # CuPy has none, so `@=` goes through `__matmul__`.
     with ExitStack() as stack:
         for name in names:
-            if hasattr(cupy.ndarray, name):
-                stack.enter_context(patched(cupy.ndarray, name, _count))
+            stack.enter_context(patched(cupy.ndarray, name, _count))
         yield
 
 

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
 
 from gradharness.backends.numpy import array
 from gradharness.backends.numpy.library import SIM
-from gradharness.backends.tape.backend import Dialect, TapeBackend
+from gradharness.backends.protocol import Canary
+from gradharness.backends.tape.backend import Dialect, TapeBackend, canary_that_reports
 from gradharness.backends.tape.interop import shared_namespaces
 from gradharness.backends.tape.libraries import HOST
 from gradharness.core.names import Device
@@ -27,6 +31,12 @@ class NumpyBackend(TapeBackend):
     def hooks(self) -> Iterator[None]:
         with array.watched(), shared_namespaces:
             yield
+
+    def canaries(self) -> Iterator[Canary]:
+        yield from super().canaries()
+        if self.device == "sim":
+            x: Any = array.SimArray(np.zeros(2))
+            yield canary_that_reports("NumPy's functions", "host_read", lambda: np.nonzero(x))
 
 
 def has_gpu() -> bool:

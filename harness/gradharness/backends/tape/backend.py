@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import numpy as np
 from gradharness.backends.protocol import (
     Arrays,
     Backend,
+    Canary,
     Cotangents,
     FlatFunction,
     FlatRule,
@@ -18,19 +20,20 @@ from gradharness.backends.protocol import (
 )
 from gradharness.backends.tape import transforms
 from gradharness.backends.tape.accesses import MIXED
+from gradharness.backends.tape.interop import shared_namespaces
 from gradharness.backends.tape.libraries import HOST, OWNER, Library, Memo
-from gradharness.backends.tape.namespace import namespace_of, xp
+from gradharness.backends.tape.namespace import adoption, namespace_of, xp
 from gradharness.backends.tape.operations import Operation, counting, current_site
 from gradharness.backends.tape.primitives import primitive
-from gradharness.backends.tape.tracer import Tracer, is_inexact, plain
+from gradharness.backends.tape.tracer import Tracer, constant, is_inexact, plain
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
-from gradharness.core.names import Layout, Phase, Place
+from gradharness.core.names import GuardName, Layout, Phase, Place
 from gradharness.core.results import ArrayInfo
 from gradharness.core.source_lines import Site
 from gradharness.core.trees import Array
-from gradharness.hooking.recorder import quiet
+from gradharness.hooking.recorder import quiet, report_rule_site
 
 # In CuPy's words, which the simulated device borrows.
 _REFUSED_MIX = re.compile(
@@ -140,6 +143,30 @@ class TapeBackend(Backend):
     def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
         return nullcontext()  # The harness seeds NumPy for every backend.
 
+    def canaries(self) -> Iterator[Canary]:
+        from array_api_compat import array_namespace, is_lazy_array
+
+        empty = self.put(Leaf("x", np.zeros(0, np.float32), "float32"))  # It needs no kernel.
+
+        def rule(cotangents: Arrays, _: Arrays) -> Cotangents:
+            report_rule_site(Site(__file__, 0))
+            return cotangents
+
+        def run_rule() -> None:
+            self.vjp(lambda arrays: self.custom_vjp(list, rule, arrays), [empty])[1]([empty])
+
+        def counts_negation() -> bool:
+            counts = self.count_operations(lambda arrays: [-plain(arrays[0])][:0], [empty])
+            return bool(counts)
+
+        def finds_namespace() -> bool:
+            with adoption(constant), shared_namespaces:
+                return array_namespace(np.zeros(0)) is xp and not is_lazy_array(Tracer(None))
+
+        yield Canary("hand-written rules", run_rule, lambda recorder: bool(recorder.rule_sites))
+        yield canary_that_holds("operation counts", counts_negation)
+        yield canary_that_holds("array_api_compat", finds_namespace)
+
     def synchronize(self, arrays: Cotangents = ()) -> None:
         pass
 
@@ -151,6 +178,17 @@ class TapeBackend(Backend):
         if _REFUSED_MIX.search(text):
             return "device"
         return "host_read" if _REFUSED_READ in text else None
+
+
+def canary_that_reports(hooks: str, check: GuardName, trip: Callable[[], object]) -> Canary:
+    """Return a canary that fires if `trip` gives an event of the guard `check`."""
+    return Canary(hooks, trip, lambda recorder: any(e.check == check for e in recorder.events))
+
+
+def canary_that_holds(hooks: str, test: Callable[[], bool]) -> Canary:
+    """Return a canary for hooks that give no event. It fires if `test` returns True."""
+    results: list[bool] = []
+    return Canary(hooks, lambda: results.append(test()), lambda _: results[-1])
 
 
 def _is_dense(axes: list[tuple[int, int]]) -> bool:

@@ -2,18 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from gradharness.backends.tape.libraries import OWNER, Function
 from gradharness.backends.tape.namespace import adopting, namespace_of
-from gradharness.hooking.patching import SharedPatch, patched
+from gradharness.core.errors import GuardDisarmed
+from gradharness.hooking.patching import SharedPatch, patched, required
+
+
+def _private(module: str) -> ModuleType:
+    """Return a private module of array-api-compat, which is imported on first use."""
+    try:
+        return import_module(f"array_api_compat.{module}")
+    except ImportError as error:
+        raise GuardDisarmed(f"a module that gradharness relies on is missing: {error}") from error
+
+
+def compat_wrappers() -> str:
+    """Return the name of the module whose frames wrap array-api-compat's functions."""
+    return str(required(_private("_internal"), "get_xp").__module__)
 
 
 def _patches() -> Iterator[AbstractContextManager[None]]:
-    from array_api_compat.common import _helpers
-
-    yield patched(_helpers, "_cls_to_namespace", _ours_if_tracing)
-    yield patched(_helpers, "_is_lazy_cls", _ours_are_eager)
+    helpers = _private("common._helpers")
+    yield patched(helpers, "_cls_to_namespace", _ours_if_tracing)
+    yield patched(helpers, "_is_lazy_cls", _ours_are_eager)
 
 
 # Under a trace, `array_namespace` takes traced arrays and plain ones for one library. Nor does

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -109,7 +109,19 @@ def _frequencies(_: Any, make: Function, n: int, d: float = 1.0, dtype: Any = No
     return make(n, d).astype(dtype or float, copy=False)
 
 
+class EigResult(NamedTuple):
+    eigenvalues: Any
+    eigenvectors: Any
+
+
+def _complex(x: Any) -> Any:
+    return x.astype(np.result_type(x.dtype, np.complex64), copy=False)
+
+
 _COMPLETIONS: dict[str, Function] = {
+    # NumPy gives a real dtype if the eigenvalues happen to be real, and CuPy if there are none.
+    "linalg.eig": lambda _, eig, a: EigResult(*map(_complex, eig(a))),
+    "linalg.eigvals": lambda _, eigvals, a: _complex(eigvals(a)),
     "sort": _sort,
     "argsort": _argsort,
     "finfo": _limits,

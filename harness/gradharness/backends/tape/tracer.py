@@ -167,7 +167,13 @@ class Tracer(Operators):
         return TAPE.functions[name](*args, **kwargs)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        return TAPE.functions[numpy_name(function)](*args, **kwargs)
+        name = numpy_name(function)
+        result = TAPE.functions[name](*args, **kwargs)
+        if name in ("linalg.eig", "linalg.eigvals") and self.device == "cpu":
+            # Unlike xp's, NumPy's own can give a real dtype, and tracing must not change that.
+            is_real = not np.iscomplexobj(np.linalg.eigvals(self.state.value))
+            return each_array(xp.real, Tracer, result) if is_real else result
+        return result
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         name = kernel.name.removeprefix("cupy_")
