@@ -10,5 +10,5 @@ def on_device(device, backend_on):
 
 
 @pytest.fixture(params=["device", "host"])
-def taped(request, on_device):
+def tape(request, on_device):
     return on_device if request.param == "device" else get_backend("numpy", "cpu")

@@ -37,11 +37,11 @@ def both_passes(backend, f, x):
 
 
 @pytest.mark.parametrize("layout", get_args(Layout))
-def test_an_array_is_put_in_its_layout(taped, layout):
+def test_an_array_is_put_in_its_layout(tape, layout):
     values = np.tile(np.arange(24.0).reshape(2, 3, 4), (2, 1, 1, 1))
-    array = put(taped, values, layout=layout)
-    assert taped.layout_of(array) == layout
-    np.testing.assert_array_equal(taped.fetch(array), values)
+    array = put(tape, values, layout=layout)
+    assert tape.layout_of(array) == layout
+    np.testing.assert_array_equal(tape.fetch(array), values)
 
 
 def test_arrays_are_made_on_the_device_unless_told(on_device):
@@ -149,15 +149,15 @@ def test_refusals_are_classified_traced_or_not(on_device, source, expected):
         assert on_device.classify(raised.value) == expected
 
 
-def test_a_loop_is_counted_and_a_whole_operation_is_not(taped):
-    xp = taped.xp
+def test_a_loop_is_counted_and_a_whole_operation_is_not(tape):
+    xp = tape.xp
     looped = custom_vjp(lambda a: a * a)
     looped.backward(lambda g, a: xp.stack([2 * g[i] * a[i] for i in range(len(a))]))
 
     def totals(f):
-        with using(taped):
-            points = [put(taped, np.ones((n, 3))) for n in (8, 16, 32)]
-            return [taped.count_operations(lambda a: [f(*a)], [x]).total() for x in points]
+        with using(tape):
+            points = [put(tape, np.ones((n, 3))) for n in (8, 16, 32)]
+            return [tape.count_operations(lambda a: [f(*a)], [x]).total() for x in points]
 
     for loop in (looped, lambda a: sum(row * 2 for row in a)):
         small, middle, large = totals(loop)
@@ -165,53 +165,53 @@ def test_a_loop_is_counted_and_a_whole_operation_is_not(taped):
     assert len(set(totals(lambda a: xp.cumprod(xp.stack(xp.unstack(a)), axis=0)))) == 1
 
 
-def test_forward_mode(taped):
-    x, tangent = put(taped), put(taped, VALUES[::-1].copy())
-    xp = taped.xp
-    _, tangents = taped.jvp(lambda a: [xp.exp(1j * a[0]), xp.argmax(a[0])], [x], [tangent])
+def test_forward_mode(tape):
+    x, tangent = put(tape), put(tape, VALUES[::-1].copy())
+    xp = tape.xp
+    _, tangents = tape.jvp(lambda a: [xp.exp(1j * a[0]), xp.argmax(a[0])], [x], [tangent])
     expected = 1j * np.exp(1j * VALUES) * VALUES[::-1]
-    np.testing.assert_allclose(taped.fetch(tangents[0]), expected, rtol=1e-5)
+    np.testing.assert_allclose(tape.fetch(tangents[0]), expected, rtol=1e-5)
     assert tangents[1] is None
 
 
-def test_an_inner_gradient_is_not_confused_with_an_outer_one(taped):
+def test_an_inner_gradient_is_not_confused_with_an_outer_one(tape):
     def f(arrays):
         (x,) = arrays
-        _, pullback = taped.vjp(lambda inner: [x * inner[0] ** 2], [x])
+        _, pullback = tape.vjp(lambda inner: [x * inner[0] ** 2], [x])
         return pullback([x])  # 2 x^3
 
-    (y,), pullback = taped.vjp(f, [put(taped)])
-    np.testing.assert_allclose(taped.fetch(*pullback([taped.xp.ones_like(y)])), 6 * VALUES**2)
+    (y,), pullback = tape.vjp(f, [put(tape)])
+    np.testing.assert_allclose(tape.fetch(*pullback([tape.xp.ones_like(y)])), 6 * VALUES**2)
 
 
-def test_a_long_chain_needs_no_recursion(taped):
+def test_a_long_chain_needs_no_recursion(tape):
     def f(arrays):
         (x,) = arrays
         for _ in range(1500):
             x = -x
         return [x]
 
-    _, pullback = taped.vjp(f, [put(taped)])
-    np.testing.assert_array_equal(taped.fetch(*pullback([put(taped)])), VALUES)
+    _, pullback = tape.vjp(f, [put(tape)])
+    np.testing.assert_array_equal(tape.fetch(*pullback([put(tape)])), VALUES)
 
 
-def test_what_cannot_be_had_says_so(taped):
-    for attempt in (taped.vmap, taped.compile, lambda _: taped.put(Leaf("x", VALUES, "bfloat16"))):
+def test_what_cannot_be_had_says_so(tape):
+    for attempt in (tape.vmap, tape.compile, lambda _: tape.put(Leaf("x", VALUES, "bfloat16"))):
         with pytest.raises(Unsupported):
             attempt(abs)
 
 
-def test_memory_is_freed_without_the_cycle_collector(taped):
+def test_memory_is_freed_without_the_cycle_collector(tape):
     saved = []
 
     def f(arrays):
-        y = taped.xp.exp(arrays[0])
+        y = tape.xp.exp(arrays[0])
         saved.append(weakref.ref(y.state.value))
-        return [taped.xp.sum(y * y)]
+        return [tape.xp.sum(y * y)]
 
     gc.disable()
     try:
-        taped.vjp(f, [put(taped)])
+        tape.vjp(f, [put(tape)])
         assert saved[0]() is None
     finally:
         gc.enable()

@@ -1,4 +1,4 @@
-"""A hook of NumPy or CuPy that is lost, as in a new release, stops the run."""
+"""If a hook on NumPy or CuPy stops working, as it may in a new release, the run stops."""
 
 import sys
 from contextlib import nullcontext
@@ -53,12 +53,12 @@ def patch_with(monkeypatch):
 
 
 @pytest.fixture
-def hooks(taped, run, patch_with):
+def hooks(tape, run, patch_with):
     """The hook and the target's name of each patch that a check applies."""
     seen = set()
     patch_with(lambda hook, *target: seen.add((hook, target[1])) or patched(*target))
-    assert run(taped).outcome == "passed"
-    assert len({hook for hook, _ in seen}) == (10 if taped.name == "cupy" else 2)
+    assert run(tape).outcome == "passed"
+    assert len({hook for hook, _ in seen}) == (10 if tape.name == "cupy" else 2)
     return sorted(seen)
 
 
@@ -79,17 +79,17 @@ def survivors(on, run, patch_with, hooks, replacement):
     return survived
 
 
-def test_a_missing_target_stops_the_run(taped, run, patch_with, hooks):
+def test_a_missing_target_stops_the_run(tape, run, patch_with, hooks):
     def renamed(owner, name, wrap):
         return patched(owner, f"{name}_renamed", wrap)
 
-    assert survivors(taped, run, patch_with, hooks, renamed) == []
+    assert survivors(tape, run, patch_with, hooks, renamed) == []
 
 
-def test_a_patch_with_no_effect_stops_the_run(taped, run, patch_with, hooks):
+def test_a_patch_with_no_effect_stops_the_run(tape, run, patch_with, hooks):
     tripped = [(hook, name) for hook, name in hooks if name in TRIPPED_TARGETS.get(hook, [name])]
     assert {hook for hook, _ in tripped} == {hook for hook, _ in hooks}
-    assert survivors(taped, run, patch_with, tripped, lambda *_: nullcontext()) == []
+    assert survivors(tape, run, patch_with, tripped, lambda *_: nullcontext()) == []
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,13 @@ def test_a_patch_with_no_effect_stops_the_run(taped, run, patch_with, hooks):
         ("sim", array.SimArray, "__array_function__", lambda *_: None, "NumPy's functions"),
         ("sim", transforms, "custom_vjp", lambda f, _, inputs: f(inputs), "hand-written rules"),
         ("cpu", transforms, "custom_vjp", lambda f, _, inputs: f(inputs), "hand-written rules"),
-        ("cpu", backend._Counted, "__array_wrap__", np.ndarray.__array_wrap__, "operation counts"),
+        (
+            "cpu",
+            backend._CountedArray,
+            "__array_wrap__",
+            np.ndarray.__array_wrap__,
+            "operation counts",
+        ),
         ("cpu", interop, "import_module", lambda name: __import__(f"{name}_2"), "is missing"),
     ],
 )

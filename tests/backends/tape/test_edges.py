@@ -1,4 +1,4 @@
-"""Where finite differences cannot judge: kinks, ties and extremes."""
+"""What finite differences cannot check: kinks, ties, extreme values and dtypes."""
 
 import math
 
@@ -55,10 +55,10 @@ def gradient(backend, source, values, dtype="float32"):
         ("xp.linalg.svdvals(x)", [[1, 0], [0, 1]]),
     ],
 )
-def test_torch_agrees(taped, source, values):
+def test_torch_agrees(tape, source, values):
     x = torch.tensor(values, dtype=torch.float32, requires_grad=True)
     eval(source, {"xp": torch_xp, "x": x}).sum().backward()
-    np.testing.assert_allclose(gradient(taped, source, values), x.grad, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(gradient(tape, source, values), x.grad, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.gpu
@@ -74,8 +74,8 @@ def test_torch_agrees(taped, source, values):
         ("xp.max(x)", [1, math.nan], [0, 1]),
     ],
 )
-def test_known_values(taped, source, values, expected):
-    np.testing.assert_allclose(gradient(taped, source, values), expected, rtol=1e-5)
+def test_known_values(tape, source, values, expected):
+    np.testing.assert_allclose(gradient(tape, source, values), expected, rtol=1e-5)
 
 
 @pytest.mark.gpu
@@ -83,12 +83,12 @@ def test_known_values(taped, source, values, expected):
 @pytest.mark.parametrize(
     ("real", "complex_"), [("float32", "complex64"), ("float64", "complex128")]
 )
-def test_eig_is_complex_whatever_the_values(taped, values, real, complex_):
+def test_eig_is_complex_whatever_the_values(tape, values, real, complex_):
     def f(arrays):
-        return [*taped.xp.linalg.eig(*arrays), taped.xp.linalg.eigvals(*arrays)]
+        return [*tape.xp.linalg.eig(*arrays), tape.xp.linalg.eigvals(*arrays)]
 
-    x = taped.put(Leaf("x", np.array(values, real), real))
-    assert [str(y.dtype) for y in [*f([x]), *taped.vjp(f, [x])[0]]] == [complex_] * 6
+    x = tape.put(Leaf("x", np.array(values, real), real))
+    assert [str(y.dtype) for y in [*f([x]), *tape.vjp(f, [x])[0]]] == [complex_] * 6
 
 
 @pytest.mark.parametrize("values", [[[2.0, 1.0], [0.5, 3.0]], [[0.5, 1.0], [-1.0, 0.0]]])

@@ -32,9 +32,9 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_gradient_is_right(taped, name):
+def test_the_gradient_is_right(tape, name):
     values = np.random.default_rng(0).normal(size=(2, 3))
-    x, fixed = taped.xp.asarray(values), taped.xp.asarray(values**2 + 1)
+    x, fixed = tape.xp.asarray(values), tape.xp.asarray(values**2 + 1)
     allow = {"host_read": "any"} if name == "apply_where" else {}  # It selects with a mask.
-    result = check(lambda a: FUNCTIONS[name](a, fixed), x, device=taped.device, allow=allow)
+    result = check(lambda a: FUNCTIONS[name](a, fixed), x, device=tape.device, allow=allow)
     assert result.outcome == "passed"

@@ -91,12 +91,12 @@ def _assert_is_gradient(subject, f):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("source", "dtype", "eventful"), list(_expressions()))
-def test_first_and_second_derivatives(taped, source, dtype, eventful):
-    subject = Subject(taped, source, dtype)
-    with watching(taped, Recorder()):
+def test_first_and_second_derivatives(tape, source, dtype, eventful):
+    subject = Subject(tape, source, dtype)
+    with watching(tape, Recorder()):
         expected = subject(subject.put(subject.point))
-        traced, _ = taped.vjp(subject, subject.put(subject.point))
-        assert list(map(taped.describe, traced)) == list(map(taped.describe, expected))
+        traced, _ = tape.vjp(subject, subject.put(subject.point))
+        assert list(map(tape.describe, traced)) == list(map(tape.describe, expected))
         for ours, theirs in zip(subject.fetch(traced), subject.fetch(expected), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-12)
         _assert_is_gradient(subject, subject)
@@ -104,7 +104,7 @@ def test_first_and_second_derivatives(taped, source, dtype, eventful):
         weights = subject.put(subject.noise(expected), expected)
 
         def gradient(arrays):
-            outputs, pullback = taped.vjp(subject, arrays)
+            outputs, pullback = tape.vjp(subject, arrays)
             # Cotangents that depend on the point, so that a linear rule is differentiated too.
             returned = pullback([w * y for w, y in zip(weights, outputs, strict=True)])
             return [g for g in returned if g is not None]

@@ -55,28 +55,28 @@ def gradient(backend, program):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_value_and_gradient_are_those_of_the_untraced_program(taped, program):
+def test_value_and_gradient_are_those_of_the_untraced_program(tape, program):
     def untraced(point):
-        return taped.fetch(run(taped, program, put(taped, point)))
+        return tape.fetch(run(tape, program, put(tape, point)))
 
-    value, weights, found = gradient(taped, program)
+    value, weights, found = gradient(tape, program)
     np.testing.assert_allclose(value, untraced(POINT))
     steps = np.eye(POINT.size).reshape(-1, *POINT.shape) * 1e-6
     slopes = [np.sum(weights * (untraced(POINT + h) - untraced(POINT - h))) / 2e-6 for h in steps]
     np.testing.assert_allclose(found.ravel(), slopes, rtol=1e-6, atol=1e-7)
 
 
-def test_of_repeated_indices_only_the_write_that_stays_has_a_gradient(taped):
-    value, weights, found = gradient(taped, "y = xp.zeros(2); y[i] = x[0]")
+def test_of_repeated_indices_only_the_write_that_stays_has_a_gradient(tape):
+    value, weights, found = gradient(tape, "y = xp.zeros(2); y[i] = x[0]")
     stayed = np.isin(POINT[0], value)
     assert stayed.sum() == 2
     np.testing.assert_allclose(found[0], stayed * weights[[1, 0, 1]])
 
 
-def test_a_write_to_an_input_shows_in_its_memory(taped):
-    x = put(taped, POINT)
-    taped.vjp(lambda a: [run(taped, "x[0] *= 2; y = x", *a)], [x])
-    np.testing.assert_allclose(taped.fetch(x), POINT * [[2], [1]])
+def test_a_write_to_an_input_shows_in_its_memory(tape):
+    x = put(tape, POINT)
+    tape.vjp(lambda a: [run(tape, "x[0] *= 2; y = x", *a)], [x])
+    np.testing.assert_allclose(tape.fetch(x), POINT * [[2], [1]])
 
 
 @pytest.mark.parametrize(
@@ -97,19 +97,19 @@ def test_a_write_to_an_input_shows_in_its_memory(taped):
         ("x.view('int64')", "'view' has no derivative rule"),
     ],
 )
-def test_nothing_loses_a_gradient_in_silence(taped, program, complaint):
+def test_nothing_loses_a_gradient_in_silence(tape, program, complaint):
     with pytest.raises((TypeError, ValueError, AttributeError), match=complaint):
-        gradient(taped, program)
+        gradient(tape, program)
 
 
-def test_a_function_with_no_rule_may_take_constants(taped):
-    _, weights, found = gradient(taped, "y = x * xp.i0(xp.ones(3))")
+def test_a_function_with_no_rule_may_take_constants(tape):
+    _, weights, found = gradient(tape, "y = x * xp.i0(xp.ones(3))")
     np.testing.assert_allclose(found, weights * np.i0(1))
 
 
-def test_a_hand_written_rule_cannot_hide_an_argument(taped):
+def test_a_hand_written_rule_cannot_hide_an_argument(tape):
     def f(arrays):
         return [custom_vjp(lambda a: a * arrays[0])(arrays[0])]
 
-    with using(taped), pytest.raises(TypeError, match="not among its arguments"):
-        taped.vjp(f, [put(taped, POINT)])
+    with using(tape), pytest.raises(TypeError, match="not among its arguments"):
+        tape.vjp(f, [put(tape, POINT)])

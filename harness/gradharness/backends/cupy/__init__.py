@@ -1,4 +1,4 @@
-"""CuPy under the tape, on a real GPU. Its host arrays are NumPy's."""
+"""The CuPy backend: the tape on a real GPU, with NumPy's arrays as host arrays."""
 
 from collections import Counter
 from collections.abc import Iterator

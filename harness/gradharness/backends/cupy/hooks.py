@@ -1,7 +1,7 @@
-"""The guards on `cupy.ndarray`, which is a Python class over a compiled one.
+"""The guards' hooks on CuPy. Only this module uses CuPy's private names.
 
-Every read goes through `ndarray.get`, also from compiled code, since that method is `cpdef`.
-Uploads go through `_core.array`, or through one of a few methods.
+`cupy.ndarray` is a Python class, so it can be patched. Every read goes through its `get`, also from
+compiled code, since that method is `cpdef`. Uploads go through `_core.array`, or a few methods.
 """
 
 import functools
@@ -17,11 +17,11 @@ import cupy
 import numpy as np
 
 from gradharness.backends.cupy import tracing
-from gradharness.backends.tape.accesses import picks_one_element, report_indexing
+from gradharness.backends.tape.events import picks_one_element, report_indexing
 from gradharness.backends.tape.interop import compat_wrappers
 from gradharness.backends.tape.libraries import HOST, Function, library_among, words
+from gradharness.backends.tape.namespace import ARITHMETIC, UNARY
 from gradharness.backends.tape.operations import Operation, current_site, report
-from gradharness.backends.tape.operators import ARITHMETIC, UNARY
 from gradharness.core.names import GuardName
 from gradharness.hooking.patching import patched, required
 from gradharness.hooking.recorder import record
@@ -30,7 +30,7 @@ _LIBRARY = ("array_api_compat", "cupy", "cupyx", "numpy")
 _WRAPPERS = (compat_wrappers(), tracing.__name__)  # Their frames do not name the user's call.
 _CONVERTERS = cupy.asarray.__module__
 _UPLOADING = words("_scatter_op choose compress put repeat set take")
-# Compiled code leaves no frame, so each method gets one to show where the user's call begins.
+# Compiled code leaves no frame, so each method is wrapped to show where the user's call begins.
 _CALLABLE = {name for name in dir(cupy.ndarray) if callable(getattr(cupy.ndarray, name))}
 _METHODS = {name for name in _CALLABLE if not name.startswith("_") and name != "get"} | _UPLOADING
 _METHODS |= words(
@@ -38,12 +38,13 @@ _METHODS |= words(
     __str__"""
 )
 
-# The call that reported last, and what. Holding its frame keeps another from taking its place.
+# What the latest call has reported. The key is its entry frame itself, since an id can be reused.
 _reported: dict[FrameType, set[GuardName]] = {}
 
 
 @contextmanager
 def watched() -> Iterator[None]:
+    """Report CuPy's guard events inside the block."""
     array, flat = cupy.ndarray, cupy.flatiter
     hooks: list[tuple[Any, str, Function]] = [
         (array, "get", _watch_get),
@@ -64,7 +65,7 @@ def watched() -> Iterator[None]:
 
 @contextmanager
 def counted() -> Iterator[None]:
-    """Count what is done to plain arrays, as in a hand-written rule, without going through `xp`."""
+    """Count operators and methods on plain arrays too, which a hand-written rule may use."""
     names = [f"__{name}__" for name in (*ARITHMETIC, *UNARY, "getitem", "setitem")]
     names += [f"__{side}{name}__" for side in "ri" for name in ARITHMETIC]
     names += ["astype", "copy", "dot", "max", "mean", "min", "sum", "take"]
@@ -88,9 +89,9 @@ def _watch_method(original: Function) -> Function:
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if name in _UPLOADING and any(map(_is_host_array, (*args, *kwargs.values()))):
-            _report("transfer", _entry())
-        # `cupy.take` is a mere front for the method, so its caller is to blame.
-        if picks_one_element(name, *args, **kwargs) and _name(_entry()) == name:
+            _report("transfer", _entry_frame())
+        # `cupy.take` only calls the method, so it counts as the user's call too.
+        if picks_one_element(name, *args, **kwargs) and _name(_entry_frame()) == name:
             record("scalar_index", name, site=current_site())
         return original(*args, **kwargs)
 
@@ -98,13 +99,13 @@ def _watch_method(original: Function) -> Function:
 
 
 def _contains(array: Any, value: Any) -> bool:
-    """What Python would do for `in`, but as one operation."""
+    """Iterate as Python does for `in`, but under one entry frame, so that it is one event."""
     return any(item == value for item in array)
 
 
 def _watch_get(original: Function) -> Function:
     def get(array: Any, *args: Any, **kwargs: Any) -> Any:
-        entry = _entry()
+        entry = _entry_frame()
         if array.size:
             _report("transfer" if _name(entry).endswith("to_device") else "host_read", entry)
         return original(array, *args, **kwargs)
@@ -115,9 +116,9 @@ def _watch_get(original: Function) -> Function:
 def _watch_upload(original: Function) -> Function:
     def array(source: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(source, *args, **kwargs)
-        if result is not source and result.ndim and result.size and not _is_resident(source):
-            entry = _entry()
-            if _module(entry) == _CONVERTERS or _was_given(source, entry):
+        if result is not source and result.ndim and result.size and not _is_on_device(source):
+            entry = _entry_frame()
+            if _module(entry) == _CONVERTERS or _is_callers_host_array(source, entry):
                 _report("transfer", entry)
         return result
 
@@ -126,8 +127,8 @@ def _watch_upload(original: Function) -> Function:
 
 def _watch_indexing(name: str, original: Function) -> Function:
     def indexing(array: Any, key: Any, *value: Any) -> Any:
-        if (entry := _entry()) is not sys._getframe():
-            if any(_was_given(part, entry) for part in _items(key)):
+        if (entry := _entry_frame()) is not sys._getframe():
+            if any(_is_callers_host_array(part, entry) for part in _items(key)):
                 _report("transfer", entry)
             return original(array, key, *value)
         with Operation(name):
@@ -143,15 +144,15 @@ def _watch_indexing(name: str, original: Function) -> Function:
 def _watch_flat(original: Function) -> Function:
     def flat(iterator: Any, *key_and_value: Any) -> Any:
         result = original(iterator, *key_and_value)
-        if _entry() is sys._getframe():
+        if _entry_frame() is sys._getframe():
             report_indexing((1,), key_and_value[0] if key_and_value else 0, "flat")
         return result
 
     return flat
 
 
-def _was_given(value: Any, entry: FrameType) -> bool:
-    """Whether this is the caller's host array, and not a table that CuPy built for its own use."""
+def _is_callers_host_array(value: Any, entry: FrameType) -> bool:
+    """Whether this is a host array that the user passed, and not one that CuPy built itself."""
     if not _is_host_array(value):
         return False
     arguments = inspect.getargvalues(entry)
@@ -163,7 +164,7 @@ def _items(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-def _is_resident(source: Any) -> bool:
+def _is_on_device(source: Any) -> bool:
     library = library_among([source])
     return library is not HOST if library else hasattr(source, "__cuda_array_interface__")
 
@@ -173,11 +174,11 @@ def _is_host_array(value: Any) -> bool:
         return any(map(_is_host_array, value))
     if isinstance(value, np.ndarray):
         return bool(value.ndim and value.size)
-    return isinstance(value, list) and bool(value) and not _is_resident(value)
+    return isinstance(value, list) and bool(value) and not _is_on_device(value)
 
 
-def _entry() -> FrameType:
-    """The outermost frame of the call into CuPy that has reached a hook."""
+def _entry_frame() -> FrameType:
+    """Return the outermost frame of the call into CuPy that has reached a hook."""
     entry = sys._getframe(1)
     for frame, _ in walk_stack(entry):
         module = _module(frame)
@@ -190,7 +191,7 @@ def _entry() -> FrameType:
 
 
 def _report(check: GuardName, entry: FrameType) -> None:
-    """Once for each call, however many copies it makes."""
+    """Report an event once for each call, however many copies the call makes."""
     seen = _reported.get(entry)
     if seen is None:
         _reported.clear()

@@ -1,4 +1,4 @@
-"""CuPy's functions, completed where they fall short of the Array API standard."""
+"""CuPy's functions, wrapped where they depart from the Array API standard."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ import array_api_compat.cupy as compat
 import cupy
 import numpy as np
 
-from gradharness.backends.tape.accesses import MIXED, unstack
+from gradharness.backends.tape.events import MIXED_DEVICES, unstack
 from gradharness.backends.tape.libraries import Function, Library, attribute, standard, words
 
 _FROM_COMPAT = {"isin", "searchsorted", "vecdot"} | {
@@ -26,13 +26,13 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return x if high is None else cupy.minimum(x, high)
 
 
-def _spread(function: Function) -> Function:
-    def spread(x: Any, *args: Any, **options: Any) -> Any:
+def _with_correction(function: Function) -> Function:
+    def statistic(x: Any, *args: Any, **options: Any) -> Any:
         if "correction" in options:
             options["ddof"] = options.pop("correction")
         return function(x, *args, **options)
 
-    return spread
+    return statistic
 
 
 def _cholesky(x: Any, *, upper: bool = False) -> Any:
@@ -44,17 +44,17 @@ def _qr(x: Any, mode: str = "reduced") -> Any:
     return cupy.linalg.qr(x, mode) if mode == "r" else compat.linalg.qr(x, mode=mode)
 
 
-_COMPLETED: dict[str, Function] = {
+_STANDARD_FIXES: dict[str, Function] = {
     "clip": _clip,
     "count_nonzero": lambda x, axis=None, keepdims=False: (x != 0).sum(axis, keepdims=keepdims),
     "linalg.cholesky": _cholesky,
     "linalg.cross": cupy.cross,  # `linalg.cross` does not broadcast
     "linalg.qr": _qr,
     "reshape": lambda x, shape, **options: cupy.reshape(x, shape, **options),
-    "std": _spread(cupy.std),
+    "std": _with_correction(cupy.std),
     "take_along_axis": lambda x, indices, axis=-1: cupy.take_along_axis(x, indices, axis),
     "unstack": unstack,
-    "var": _spread(cupy.var),
+    "var": _with_correction(cupy.var),
 }
 
 
@@ -62,18 +62,16 @@ def _run(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        # CuPy refuses a host array in a dozen different ways.
-        if any(isinstance(arg, np.ndarray) for arg in args) and any(
-            isinstance(arg, cupy.ndarray) for arg in args
-        ):
-            error.add_note(f"Perhaps {MIXED}")
+        # CuPy's errors for a host array vary too much to match, so add a note for `classify`.
+        if all(any(isinstance(arg, kind) for arg in args) for kind in (np.ndarray, cupy.ndarray)):
+            error.add_note(f"Perhaps {MIXED_DEVICES}")
         raise
 
 
 def _find(name: str) -> Function:
     if name in _FROM_COMPAT:
         return functools.partial(_run, attribute(compat, name))
-    return functools.partial(_run, _COMPLETED.get(name) or standard(cupy, name))
+    return functools.partial(_run, _STANDARD_FIXES.get(name) or standard(cupy, name))
 
 
 CUDA = Library("cuda:0", 1, (cupy.ndarray,), _find, cupy.cuda.Device(0))

@@ -1,4 +1,4 @@
-"""Letting `cupy.concatenate` and its kin take traced arrays, as NumPy's functions do."""
+"""Letting functions such as `cupy.concatenate` take traced arrays, as NumPy's functions do."""
 
 import functools
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ dispatching = SharedPatch(_patches)
 
 @functools.cache
 def _functions_with_rules() -> list[str]:
-    """Ufuncs are left out, since they ask their arguments first."""
+    """Return the functions to patch. Ufuncs need no patch: they defer to a tracer themselves."""
     rules.load()
     modules = {"": cupy, "linalg.": cupy.linalg, "fft.": cupy.fft}
     return [

@@ -1,4 +1,4 @@
-"""NumPy under the tape: on a simulated device with CuPy's rules, or on the plain host."""
+"""The NumPy backend: the tape on a simulated device that behaves like CuPy, or on the host."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

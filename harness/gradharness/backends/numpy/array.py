@@ -1,4 +1,4 @@
-"""An array on the simulated device: NumPy's values under CuPy's rules."""
+"""The array of the simulated device: a NumPy array behind the interface of `cupy.ndarray`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from gradharness.backends.tape import operations
-from gradharness.backends.tape.accesses import MIXED, report_indexing
-from gradharness.backends.tape.libraries import OWNER, Function, each_array
-from gradharness.backends.tape.namespace import namespace_of, xp
+from gradharness.backends.tape.events import MIXED_DEVICES, report_indexing
+from gradharness.backends.tape.libraries import LIBRARY_OF, Function, map_arrays
+from gradharness.backends.tape.namespace import Operators, namespace_of, xp
 from gradharness.backends.tape.operations import Operation, thread
-from gradharness.backends.tape.operators import Operators
 from gradharness.backends.tape.tracer import TAPE, Tracer
 from gradharness.core.names import GuardName
 
@@ -21,6 +20,7 @@ arrays_made = 0
 
 @contextmanager
 def watched() -> Iterator[None]:
+    """Report the guard events of simulated arrays inside the block."""
     global _watched
     outer, _watched = _watched, True
     try:
@@ -34,7 +34,7 @@ def report(check: GuardName, name: str, *, note: bool = False) -> None:
         operations.report(check, name, note=note)
 
 
-def _read(name: str, convert: Function) -> Function:
+def _host_read(name: str, convert: Function) -> Function:
     def method(self: "SimArray", *args: Any, **kwargs: Any) -> Any:
         result = convert(self._values, *args, **kwargs)
         if self.size:
@@ -51,7 +51,7 @@ def _get(values: Any, stream: Any = None, order: Any = "C", out: Any = None, **_
     return out
 
 
-def _part(name: str) -> property:
+def _view_property(name: str) -> property:
     def write(self: "SimArray", values: Any) -> None:
         getattr(self, name)[...] = values
 
@@ -59,9 +59,9 @@ def _part(name: str) -> property:
 
 
 class SimArray(Operators):
-    """Not a subclass of `ndarray`, so that nothing can reach its values unseen.
+    """A simulated device array. It does not subclass `ndarray`, which would allow unseen reads.
 
-    `library` gives it the methods that compute, and NumPy's protocols.
+    library.py adds the methods that compute, and NumPy's dispatch protocols.
     """
 
     __slots__ = ("__weakref__", "_values")
@@ -81,22 +81,22 @@ class SimArray(Operators):
     nbytes = property(lambda self: self._values.nbytes)
     flags = property(lambda self: self._values.flags)
     flat = property(lambda self: _Flat(self))
-    T, mT, real, imag = map(_part, ("T", "mT", "real", "imag"))
+    T, mT, real, imag = map(_view_property, ("T", "mT", "real", "imag"))
 
-    __bool__ = _read("bool()", bool)
-    __int__ = _read("int()", int)
-    __float__ = _read("float()", float)
-    __complex__ = _read("complex()", complex)
-    __repr__ = _read("repr()", repr)
-    __str__ = _read("str()", str)
-    __format__ = _read("format()", format)
-    __bytes__ = _read("bytes()", bytes)
-    __reduce__ = _read("pickling", lambda values: (SimArray, (values,)))
-    get = _read("get()", _get)
-    item = _read("item()", np.ndarray.item)
-    tolist = _read("tolist()", np.ndarray.tolist)
-    tobytes = _read("tobytes()", np.ndarray.tobytes)
-    tofile = _read("tofile()", np.ndarray.tofile)
+    __bool__ = _host_read("bool()", bool)
+    __int__ = _host_read("int()", int)
+    __float__ = _host_read("float()", float)
+    __complex__ = _host_read("complex()", complex)
+    __repr__ = _host_read("repr()", repr)
+    __str__ = _host_read("str()", str)
+    __format__ = _host_read("format()", format)
+    __bytes__ = _host_read("bytes()", bytes)
+    __reduce__ = _host_read("pickling", lambda values: (SimArray, (values,)))
+    get = _host_read("get()", _get)
+    item = _host_read("item()", np.ndarray.item)
+    tolist = _host_read("tolist()", np.ndarray.tolist)
+    tobytes = _host_read("tobytes()", np.ndarray.tobytes)
+    tofile = _host_read("tofile()", np.ndarray.tofile)
 
     def set(self, values: Any, stream: Any = None) -> None:
         if (values.dtype, values.shape) != (self.dtype, self.shape):
@@ -141,7 +141,7 @@ class SimArray(Operators):
     __deepcopy__ = __copy__
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return namespace_of(OWNER[SimArray])
+        return namespace_of(LIBRARY_OF[SimArray])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         raise TypeError(
@@ -176,28 +176,28 @@ def _host_part(part: Any) -> Any:
     if isinstance(part, slice):
         ends = (part.start, part.stop, part.step)
         return slice(*[int(end) if isinstance(end, SimArray) else end for end in ends])
-    return each_array(unwrap, SimArray, part)
+    return map_arrays(unwrap, SimArray, part)
 
 
 def _assignable(key: Any, value: Any) -> Any:
-    """CuPy uploads what an array of indices scatters, but fills a slice with scalars only."""
+    """Unwrap an assigned value. CuPy takes a host array only if the key has an index array."""
     if not isinstance(value, np.ndarray | list | tuple):
         return unwrap(value)
     parts = key if isinstance(key, tuple) else (key,)
     if any(isinstance(part, SimArray | np.ndarray | list) for part in parts):
         return unwrap(xp.asarray(value, device="sim"))
     if not isinstance(value, np.ndarray) or value.size != 1:
-        raise ValueError(f"non-scalar numpy.ndarray cannot be used for fill: {MIXED}")
+        raise ValueError(f"non-scalar numpy.ndarray cannot be used for fill: {MIXED_DEVICES}")
     return value
 
 
 def unwrap(value: Any) -> Any:
-    """The values behind a device array, or behind those in a list. A host array is refused."""
+    """Return the NumPy array behind each device array in `value`. Raise for a host array."""
     kind = type(value)
     if kind is SimArray:
         return value._values
     if kind is list or kind is tuple:
         return kind(map(unwrap, value))
     if isinstance(value, np.ndarray):
-        raise TypeError(f"Unsupported type <class 'numpy.ndarray'>: {MIXED}")
+        raise TypeError(f"Unsupported type <class 'numpy.ndarray'>: {MIXED_DEVICES}")
     return value

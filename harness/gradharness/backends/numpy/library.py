@@ -1,18 +1,18 @@
-"""The functions and methods of the simulated device: NumPy's, with CuPy's habits."""
+"""The functions and methods of the simulated device: NumPy's, behaving as CuPy's do."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from gradharness.backends.numpy import habits
+from gradharness.backends.numpy import cupy_behaviour
 from gradharness.backends.numpy.array import SimArray, report, unwrap
-from gradharness.backends.tape.accesses import MIXED, picks_one_element, unstack
+from gradharness.backends.tape.events import MIXED_DEVICES, picks_one_element, unstack
 from gradharness.backends.tape.libraries import (
     Function,
     Library,
-    each_array,
     library_among,
+    map_arrays,
     standard,
 )
 from gradharness.backends.tape.namespace import numpy_name, xp
@@ -21,13 +21,12 @@ from gradharness.backends.tape.tracer import TAPE
 
 
 def _wrap(result: Any) -> Any:
-    if isinstance(result, np.ndarray):
-        return SimArray(result)
-    if isinstance(result, np.generic):
-        return SimArray(np.asarray(result))
+    """Put the arrays and NumPy scalars in a result on the simulated device."""
+    if isinstance(result, np.ndarray | np.generic):
+        return SimArray(np.asanyarray(result))
     if isinstance(result, np.random.Generator | np.random.RandomState):
         return _Generator(result)
-    return each_array(_wrap, np.ndarray | np.generic, result)
+    return map_arrays(_wrap, np.ndarray | np.generic, result)
 
 
 class _Generator:
@@ -41,59 +40,48 @@ class _Generator:
 
 
 def _simulate(name: str, function: Function) -> Function:
+    """Return the simulated device's version of a NumPy function."""
+    is_ufunc, is_special = isinstance(function, np.ufunc), cupy_behaviour.is_special(name)
+    must_be_arrays = cupy_behaviour.ARRAY_ARGUMENTS.get(name, 0)
+
     def run(*args: Any, **kwargs: Any) -> Any:
         if not kwargs:
             return _wrap(function(*map(unwrap, args)))
         result = function(*map(unwrap, args), **{key: unwrap(kwargs[key]) for key in kwargs})
         return kwargs["out"] if isinstance(kwargs.get("out"), SimArray) else _wrap(result)
 
-    if isinstance(function, np.ufunc):
-        return _refusing_lists(run)
-    if habits.has_any(name):
-        return _refusing_non_arrays(name, functools.partial(_with_habits, name, run))
-    return _refusing_non_arrays(name, run)
-
-
-def _refusing_lists(run: Function) -> Function:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        for arg in args:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for arg in args if is_ufunc else ():
             if isinstance(arg, list | tuple):
-                raise TypeError(f"Unsupported type {type(arg)}: {MIXED}")
-        return run(*args, **kwargs)
-
-    return kernel
-
-
-def _refusing_non_arrays(name: str, run: Function) -> Function:
-    def function(*args: Any, **kwargs: Any) -> Any:
-        for arg in args[:count]:
+                raise TypeError(f"Unsupported type {type(arg)}: {MIXED_DEVICES}")
+        for arg in args[:must_be_arrays]:
             if not isinstance(arg, SimArray | np.ndarray):
                 kind = type(arg).__name__
                 raise TypeError(f"as in CuPy, {name} takes an array, and not a {kind}")
-        return run(*args, **kwargs)
+        return _run_like_cupy(name, run, *args, **kwargs) if is_special else run(*args, **kwargs)
 
-    count = habits.ARRAYS.get(name)
-    return function if count else run
+    return checked
 
 
-def _with_habits(name: str, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_like_cupy(name: str, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `run` with the uploads, reads and refusals that `cupy_behaviour` lists for it."""
     with Operation(name):
-        reads = habits.reads(name, args, kwargs)
-        if name in habits.UPLOADS:
+        reads = cupy_behaviour.reads(name, args, kwargs)
+        if name in cupy_behaviour.UPLOADS:
             args, kwargs = _upload(args), {key: _upload(kwargs[key]) for key in kwargs}
-        if name in habits.SIZES:
-            sizes = range(len(args))[habits.SIZES[name]]
+        if name in cupy_behaviour.SIZE_ARGUMENTS:
+            sizes = range(len(args))[cupy_behaviour.SIZE_ARGUMENTS[name]]
             args = tuple(_sizes(name, arg) if i in sizes else arg for i, arg in enumerate(args))
-        if name in habits.CALLS_BACK:
+        if name in cupy_behaviour.CALLS_BACK:
             args = tuple(_on_the_device(arg) if callable(arg) else arg for arg in args)
         if args and picks_one_element(name, *args, **kwargs):
             report("scalar_index", name)
-        dtype = kwargs.pop("dtype", None) if name in habits.RANDOM_DTYPE else None
+        dtype = kwargs.pop("dtype", None) if name in cupy_behaviour.RANDOM_DTYPE else None
         result = run(*args, **kwargs)
         if reads:
             report("host_read", name, note=name.startswith("linalg."))
-    if name in habits.GIVES_ARRAYS or name.startswith("random."):
-        result = each_array(_scalar, int | float, result)
+    if name in cupy_behaviour.GIVES_ARRAYS or name.startswith("random."):
+        result = map_arrays(_scalar, int | float, result)
     return result if dtype is None else result.astype(dtype)
 
 
@@ -104,7 +92,7 @@ def _on_the_device(callback: Function) -> Function:
 def _sizes(name: str, sizes: Any) -> Any:
     if library_among([sizes]) is SIM:
         raise TypeError(f"{name} takes sizes as integers, and not as arrays on the device")
-    return each_array(np.ndarray.tolist, np.ndarray, sizes)
+    return map_arrays(np.ndarray.tolist, np.ndarray, sizes)
 
 
 def _scalar(number: float) -> SimArray:
@@ -121,16 +109,16 @@ def _upload(value: Any) -> Any:
         return tuple(map(_upload, value))
     if isinstance(value, list) and library_among(value) is None:
         value = np.asarray(value, dtype=None if value else int)
-    return each_array(upload, np.ndarray, value)
+    return map_arrays(upload, np.ndarray, value)
 
 
 def _convert(name: str, source: Any, *args: Any, **kwargs: Any) -> Any:
-    """`asarray` and its kin, the ordinary way onto the device."""
+    """Run `asarray` or a similar function, which uploads an array that is not on the device."""
     convert = standard(np, name)
     if library_among([source]) is SIM:
         if not _all_on_device(source):
             raise TypeError(
-                f"{name} takes a list of device arrays or of numbers, not both: {MIXED}"
+                f"{name} takes a list of device arrays or of numbers, not both: {MIXED_DEVICES}"
             )
         values = convert(held := unwrap(source), *args, **kwargs)
         return source if values is held else SimArray(values)
@@ -149,7 +137,7 @@ def _all_on_device(source: Any) -> bool:
 
 
 def _find(name: str) -> Function:
-    if name in habits.MISSING:
+    if name in cupy_behaviour.MISSING:
         raise AttributeError(f"CuPy has no {name}, and so neither has its simulated device")
     if name == "asnumpy":
         return lambda x, *args, **kwargs: (
@@ -158,7 +146,7 @@ def _find(name: str) -> Function:
     if name == "unstack":
         return unstack
     if name == "result_type":
-        return lambda *args: np.result_type(*each_array(unwrap, SimArray, args))
+        return lambda *args: np.result_type(*map_arrays(unwrap, SimArray, args))
     if name in ("array", "asarray", "asanyarray", "ascontiguousarray", "from_dlpack"):
         return functools.partial(_convert, name)
     return _simulate(name, standard(np, name))
@@ -186,12 +174,12 @@ def _array_ufunc(_: SimArray, ufunc: Any, method: str, *args: Any, **kwargs: Any
 
 def _array_function(_: SimArray, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     name = numpy_name(function)
-    if name in habits.MISSING or any(issubclass(kind, TAPE.array_types) for kind in types):
+    if name in cupy_behaviour.MISSING or any(issubclass(kind, TAPE.array_types) for kind in types):
         return NotImplemented
     return SIM.functions[name](*args, **kwargs)
 
 
-_members = {name: _method(name) for name in habits.METHODS}
+_members = {name: _method(name) for name in cupy_behaviour.METHODS}
 _members |= {"ptp": xp.ptp}  # CuPy has kept this method, and NumPy has not
 _members |= {"__array_ufunc__": _array_ufunc, "__array_function__": _array_function}
 for _name, _member in _members.items():

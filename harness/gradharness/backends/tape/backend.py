@@ -1,5 +1,6 @@
-"""The backend protocol, for any library of arrays that the tape can run on."""
+"""The backend protocol on top of the tape. The NumPy and CuPy backends derive from this."""
 
+import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,10 +20,10 @@ from gradharness.backends.protocol import (
     Pullback,
 )
 from gradharness.backends.tape import transforms
-from gradharness.backends.tape.accesses import MIXED
+from gradharness.backends.tape.events import MIXED_DEVICES
 from gradharness.backends.tape.interop import shared_namespaces
-from gradharness.backends.tape.libraries import HOST, OWNER, Library, Memo
-from gradharness.backends.tape.namespace import adoption, namespace_of, xp
+from gradharness.backends.tape.libraries import HOST, LIBRARY_OF, LazyDict, Library
+from gradharness.backends.tape.namespace import namespace_of, wrapping_new_arrays, xp
 from gradharness.backends.tape.operations import Operation, counting, current_site
 from gradharness.backends.tape.primitives import primitive
 from gradharness.backends.tape.tracer import Tracer, constant, is_inexact, plain
@@ -35,34 +36,34 @@ from gradharness.core.source_lines import Site
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import quiet, report_rule_site
 
-# In CuPy's words, which the simulated device borrows.
-_REFUSED_MIX = re.compile(
+# CuPy's error messages, which the simulated device repeats.
+_MIXED_DEVICES_ERROR = re.compile(
     r"Unsupported type <class '(numpy\.ndarray|list|tuple)'>"
     r"|incorrect type \(expected cupy.*, got numpy\.ndarray"
     r"|numpy\.ndarray cannot be used for fill"
     r"|Multiple namespaces for array inputs"
-    f"|{MIXED}"
+    f"|{MIXED_DEVICES}"
 )
-_REFUSED_READ = "Implicit conversion to a NumPy array is not allowed"
+_IMPLICIT_READ_ERROR = "Implicit conversion to a NumPy array is not allowed"
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Claims the arrays of some libraries, traced or not."""
+    """Recognises the arrays of some libraries, traced or not."""
 
     libraries: tuple[Library, ...]
 
     def is_array(self, value: Any) -> bool:
         if isinstance(value, Tracer):
             value = value.state.value
-        return OWNER[type(value)] in self.libraries and value.dtype.kind in "biufc"
+        return LIBRARY_OF[type(value)] in self.libraries and value.dtype.kind in "biufc"
 
     def open(self, value: object) -> None:
         return None
 
 
-class _Counted(np.ndarray[Any, Any]):
-    """A host array whose indexing counts as an operation: NumPy's own cannot be hooked."""
+class _CountedArray(np.ndarray[Any, Any]):
+    """A host array whose indexing and arithmetic are counted, since ndarray cannot be patched."""
 
     def __getitem__(self, key: Any) -> Any:
         with Operation("indexing"):
@@ -70,7 +71,7 @@ class _Counted(np.ndarray[Any, Any]):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         with Operation("arithmetic"):
-            return array[()] if return_scalar else array.view(_Counted)
+            return array[()] if return_scalar else array.view(_CountedArray)
 
 
 class TapeBackend(Backend):
@@ -82,7 +83,7 @@ class TapeBackend(Backend):
         return self._dialect.is_array(value)
 
     def describe(self, array: Array) -> ArrayInfo:
-        return ArrayInfo(array.shape, _DTYPE_NAME[array.dtype], OWNER[type(plain(array))].name)
+        return ArrayInfo(array.shape, _DTYPE_NAME[array.dtype], LIBRARY_OF[type(plain(array))].name)
 
     def layout_of(self, array: Array) -> Layout:
         axes = [(n, s // array.itemsize) for n, s in zip(array.shape, array.strides, strict=True)]
@@ -133,7 +134,7 @@ class TapeBackend(Backend):
 
     def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
         def counted(array: Array) -> Array:
-            return array.view(_Counted) if type(array) is np.ndarray else array
+            return array.view(_CountedArray) if type(array) is np.ndarray else array
 
         with counting() as counts:
             outputs, pullback = self.vjp(f, [counted(primal) for primal in primals])
@@ -155,16 +156,16 @@ class TapeBackend(Backend):
         def run_rule() -> None:
             self.vjp(lambda arrays: self.custom_vjp(list, rule, arrays), [empty])[1]([empty])
 
-        def counts_negation() -> bool:
-            counts = self.count_operations(lambda arrays: [-plain(arrays[0])][:0], [empty])
-            return bool(counts)
+        def negate(arrays: Arrays) -> Arrays:
+            operator.neg(plain(*arrays))  # not through xp, which counts without any hook
+            return []
 
         def finds_namespace() -> bool:
-            with adoption(constant), shared_namespaces:
+            with wrapping_new_arrays(constant), shared_namespaces:
                 return array_namespace(np.zeros(0)) is xp and not is_lazy_array(Tracer(None))
 
         yield Canary("hand-written rules", run_rule, lambda recorder: bool(recorder.rule_sites))
-        yield canary_that_holds("operation counts", counts_negation)
+        yield canary_that_holds("operation counts", lambda: self.count_operations(negate, [empty]))
         yield canary_that_holds("array_api_compat", finds_namespace)
 
     def synchronize(self, arrays: Cotangents = ()) -> None:
@@ -175,9 +176,9 @@ class TapeBackend(Backend):
 
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        if _REFUSED_MIX.search(text):
+        if _MIXED_DEVICES_ERROR.search(text):
             return "device"
-        return "host_read" if _REFUSED_READ in text else None
+        return "host_read" if _IMPLICIT_READ_ERROR in text else None
 
 
 def canary_that_reports(hooks: str, check: GuardName, trip: Callable[[], object]) -> Canary:
@@ -185,10 +186,10 @@ def canary_that_reports(hooks: str, check: GuardName, trip: Callable[[], object]
     return Canary(hooks, trip, lambda recorder: any(e.check == check for e in recorder.events))
 
 
-def canary_that_holds(hooks: str, test: Callable[[], bool]) -> Canary:
-    """Return a canary for hooks that give no event. It fires if `test` returns True."""
-    results: list[bool] = []
-    return Canary(hooks, lambda: results.append(test()), lambda _: results[-1])
+def canary_that_holds(hooks: str, test: Callable[[], object]) -> Canary:
+    """Return a canary for hooks that give no event. It fires if `test` returns a true value."""
+    results: list[object] = []
+    return Canary(hooks, lambda: results.append(test()), lambda _: bool(results[-1]))
 
 
 def _is_dense(axes: list[tuple[int, int]]) -> bool:
@@ -207,4 +208,4 @@ def _copy_to(array: Array, device: Any) -> Array:
 
 
 _move: Any = primitive(_copy_to, lambda g, y, x, device: _move(g, x.device))
-_DTYPE_NAME = Memo(str)  # `str(dtype)` takes microseconds
+_DTYPE_NAME = LazyDict(str)  # `str(dtype)` takes microseconds

@@ -1,4 +1,4 @@
-"""The record of what was computed from what, and the walk back through it."""
+"""The computation graph, and backpropagation through it."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -8,16 +8,17 @@ from gradharness.backends.tape.operations import Operation
 
 _serials = itertools.count()
 
-# Takes a cotangent or None for each output, which parents want one, and the node itself if this
-# step is to be traced too. A pull that kept its own node would keep device memory in a cycle.
-Pull: TypeAlias = Callable[[list[Any], list[bool], "Node | None"], Sequence[Any]]
+# Returns the parents' cotangents. It gets a cotangent or None for each output, a flag for each
+# parent that needs one, and its own node if the backward pass is being traced. It must not keep
+# that node, since the reference cycle would hold on to device memory.
+Backward: TypeAlias = Callable[[list[Any], list[bool], "Node | None"], Sequence[Any]]
 
 
 class Node:
-    __slots__ = ("outputs", "parents", "pull", "serial")
+    __slots__ = ("backward", "outputs", "parents", "serial")
 
-    def __init__(self, parents: Sequence["Edge"], pull: Pull, outputs: int = 1) -> None:
-        self.parents, self.pull, self.outputs = parents, pull, outputs
+    def __init__(self, parents: Sequence["Edge"], backward: Backward, outputs: int = 1) -> None:
+        self.parents, self.backward, self.outputs = parents, backward, outputs
         self.serial = next(_serials)
 
 
@@ -26,8 +27,10 @@ class Edge(NamedTuple):
     output: int = 0
 
 
-def propagate(seeds: Iterable[tuple[Edge, Any]], leaves: Sequence[Node], traced: bool) -> list[Any]:
-    """The cotangent that reaches each leaf from the seeds, or None."""
+def backpropagate(
+    roots: Iterable[tuple[Edge, Any]], leaves: Sequence[Node], traced: bool
+) -> list[Any]:
+    """Return each leaf's cotangent, or None, given the cotangents of the roots."""
     arrived: dict[Node, list[Any]] = {}
 
     def deliver(edge: Edge, cotangent: Any) -> None:
@@ -38,14 +41,14 @@ def propagate(seeds: Iterable[tuple[Edge, Any]], leaves: Sequence[Node], traced:
                 cotangent = earlier + cotangent
         slots[edge.output] = cotangent
 
-    for edge, cotangent in seeds:
+    for edge, cotangent in roots:
         deliver(edge, cotangent)
     steps = _between(leaves, arrived)
-    live = {*steps, *leaves}
+    reached = {*steps, *leaves}
     for node in reversed(steps):
         if node in arrived:
-            wanted = [parent.node in live for parent in node.parents]
-            returned = node.pull(arrived.pop(node), wanted, node if traced else None)
+            wanted = [parent.node in reached for parent in node.parents]
+            returned = node.backward(arrived.pop(node), wanted, node if traced else None)
             for parent, wants, cotangent in zip(node.parents, wanted, returned, strict=True):
                 if wants and cotangent is not None:
                     deliver(parent, cotangent)
@@ -53,7 +56,7 @@ def propagate(seeds: Iterable[tuple[Edge, Any]], leaves: Sequence[Node], traced:
 
 
 def _between(leaves: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
-    """The nodes on a path from a leaf to a root, oldest first."""
+    """Return the nodes on a path from a leaf to a root, oldest first."""
     newest_leaf = max((leaf.serial for leaf in leaves), default=float("inf"))
     found, pending = set(), list(roots)
     while pending:
@@ -61,9 +64,9 @@ def _between(leaves: Sequence[Node], roots: Iterable[Node]) -> list[Node]:
         if node.serial > newest_leaf and node not in found:
             found.add(node)
             pending.extend(parent.node for parent in node.parents)
-    live, steps = set(leaves), []
+    reached, steps = set(leaves), []
     for node in sorted(found, key=lambda node: node.serial):
-        if any(parent.node in live for parent in node.parents):
-            live.add(node)
+        if any(parent.node in reached for parent in node.parents):
+            reached.add(node)
             steps.append(node)
     return steps

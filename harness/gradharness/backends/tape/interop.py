@@ -1,4 +1,4 @@
-"""What array-api-compat cannot be told through its public interface."""
+"""Teaching array-api-compat about our arrays. Only this module uses its private names."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -6,8 +6,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from gradharness.backends.tape.libraries import OWNER, Function
-from gradharness.backends.tape.namespace import adopting, namespace_of
+from gradharness.backends.tape.libraries import LIBRARY_OF, Function
+from gradharness.backends.tape.namespace import namespace_of, new_array_wrapper
 from gradharness.core.errors import GuardDisarmed
 from gradharness.hooking.patching import SharedPatch, patched, required
 
@@ -31,14 +31,14 @@ def _patches() -> Iterator[AbstractContextManager[None]]:
     yield patched(helpers, "_is_lazy_cls", _ours_are_eager)
 
 
-# Under a trace, `array_namespace` takes traced arrays and plain ones for one library. Nor does
-# `is_lazy_array` read one of ours to find out.
+# Inside this, `array_namespace` gives the same namespace for traced and plain arrays while tracing,
+# and `is_lazy_array` answers without reading the array.
 shared_namespaces = SharedPatch(_patches)
 
 
 def _ours_if_tracing(original: Function) -> Function:
     def namespace_for(kind: type, *options: Any) -> Any:
-        library = OWNER[kind] if adopting.get() else None
+        library = LIBRARY_OF[kind] if new_array_wrapper.get() else None
         if library is None or library.device is None:
             return original(kind, *options)
         return namespace_of(library), None
@@ -47,4 +47,4 @@ def _ours_if_tracing(original: Function) -> Function:
 
 
 def _ours_are_eager(original: Function) -> Function:
-    return lambda kind: False if OWNER[kind] else original(kind)
+    return lambda kind: False if LIBRARY_OF[kind] else original(kind)

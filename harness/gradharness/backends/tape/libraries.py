@@ -1,4 +1,4 @@
-"""The libraries that own arrays, and which of them serves a call."""
+"""The array libraries behind `xp`, and choosing the one that runs a call."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -10,8 +10,8 @@ import numpy as np
 Function: TypeAlias = Callable[..., Any]
 
 
-class Memo(dict[Any, Any]):
-    """A dict that computes what it lacks. A hit costs no Python call, unlike a cached method."""
+class LazyDict(dict[Any, Any]):
+    """A dict that computes missing values. Unlike with a cached method, a hit calls no Python."""
 
     def __init__(self, compute: Function) -> None:
         self._compute = compute
@@ -23,17 +23,19 @@ class Memo(dict[Any, Any]):
 
 @dataclass(eq=False)
 class Library:
+    """A family of array types, and the functions that take them."""
+
     name: str
-    rank: int  # among mixed arguments, the highest serves the call
+    priority: int  # with mixed arguments, the highest runs the call
     array_types: tuple[type, ...]
     find: Callable[[str], Function]  # by dotted name: "sum", "linalg.solve", "add.at"
-    device: Any = None
-    functions: Memo = field(init=False)
+    device: Any = None  # None for the tape
+    functions: LazyDict = field(init=False)
 
     def __post_init__(self) -> None:
-        self.functions = Memo(self.find)
+        self.functions = LazyDict(self.find)
         _libraries.append(self)
-        OWNER.clear()
+        LIBRARY_OF.clear()
 
 
 def words(text: str) -> frozenset[str]:
@@ -44,22 +46,22 @@ def attribute(module: Any, dotted: str) -> Any:
     return functools.reduce(getattr, dotted.split("."), module)
 
 
-def _owner(kind: type) -> Library | None:
+def _library_of(kind: type) -> Library | None:
     return next((library for library in _libraries if issubclass(kind, library.array_types)), None)
 
 
 _libraries: list[Library] = []
-OWNER = Memo(_owner)  # by type
+LIBRARY_OF = LazyDict(_library_of)  # by type; None for a type that is no array
 
 
 def library_among(values: Iterable[Any], best: Library | None = None) -> Library | None:
-    """The highest-ranking owner of an array in `values`, or in the lists and tuples there."""
+    """Return the highest-priority library of the arrays in `values` and its lists and tuples."""
     for value in values:
-        library = OWNER[type(value)]
+        library = LIBRARY_OF[type(value)]
         if library is None:
             if isinstance(value, list | tuple):
                 best = library_among(value, best)
-        elif best is None or library.rank > best.rank:
+        elif best is None or library.priority > best.priority:
             best = library
     return best
 
@@ -71,21 +73,21 @@ def library_at(device: Any) -> Library:
     raise ValueError(f"unknown device {device!r}: use device_of(x), accelerator(...) or 'cpu'")
 
 
-def each_array(convert: Function, kind: Any, value: Any) -> Any:
-    """`value`, with whatever is a `kind` in it, or in its lists and tuples, converted."""
+def map_arrays(convert: Function, kind: Any, value: Any) -> Any:
+    """Convert each instance of `kind` in `value`, which may be nested lists and tuples."""
     if isinstance(value, kind):
         return convert(value)
     if isinstance(value, list | tuple):
-        items = [each_array(convert, kind, item) for item in value]
+        items = [map_arrays(convert, kind, item) for item in value]
         return getattr(value, "_make", type(value))(items)
     return value
 
 
 def standard(module: Any, name: str) -> Function:
-    """A function of NumPy or CuPy, completed where it falls short of the Array API standard."""
+    """Return a function of NumPy or CuPy, wrapped where it departs from the Array API standard."""
     function: Function = attribute(module, name)
-    complete = _COMPLETIONS.get(name)
-    return functools.partial(complete, module, function) if complete else function
+    fix = _STANDARD_FIXES.get(name)
+    return functools.partial(fix, module, function) if fix else function
 
 
 def _sort(module: Any, sort: Function, x: Any, axis: Any = -1, **options: Any) -> Any:
@@ -118,7 +120,7 @@ def _complex(x: Any) -> Any:
     return x.astype(np.result_type(x.dtype, np.complex64), copy=False)
 
 
-_COMPLETIONS: dict[str, Function] = {
+_STANDARD_FIXES: dict[str, Function] = {
     # NumPy gives a real dtype if the eigenvalues happen to be real, and CuPy if there are none.
     "linalg.eig": lambda _, eig, a: EigResult(*map(_complex, eig(a))),
     "linalg.eigvals": lambda _, eigvals, a: _complex(eigvals(a)),
@@ -130,7 +132,7 @@ _COMPLETIONS: dict[str, Function] = {
     "fft.rfftfreq": _frequencies,
 }
 
-# `asnumpy` is how each library gives an array to the host, under CuPy's name for it.
+# Every library has `asnumpy`, CuPy's name for a copy to the host.
 HOST = Library(
     "cpu",
     0,

@@ -1,9 +1,10 @@
-"""`xp`: NumPy's names and the Array API's, on host, device and traced arrays alike."""
+"""`xp` and Python's operators, for host, device and traced arrays alike."""
 
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from numbers import Number
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from gradharness.backends.tape.libraries import (
     HOST,
+    LIBRARY_OF,
     Function,
     Library,
     attribute,
@@ -26,27 +28,27 @@ _CREATORS = {"arange", "empty", "eye", "full", "identity", "linspace", "ones", "
 _TAKE_A_DEVICE = {*_CONVERTERS, *_LIKES, *_CREATORS, "astype", "fft.fftfreq", "fft.rfftfreq"}
 _UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
 
-# While a function is traced, this makes the arrays it creates ready to have traced values put in.
-adopting: ContextVar[Function | None] = ContextVar("adopting", default=None)
+# Set while tracing. It wraps new arrays as tracers, so that traced values can be written to them.
+new_array_wrapper: ContextVar[Function | None] = ContextVar("new_array_wrapper", default=None)
 
 
 @contextmanager
-def adoption(adopt: Function | None) -> Iterator[None]:
-    token = adopting.set(adopt)
+def wrapping_new_arrays(wrap: Function | None) -> Iterator[None]:
+    token = new_array_wrapper.set(wrap)
     try:
         yield
     finally:
-        adopting.reset(token)
+        new_array_wrapper.reset(token)
 
 
 class Namespace(ModuleType):
-    """A call goes to the library of its arrays, and to `default` if it has none."""
+    """NumPy's and the Array API's names. A call goes to its arrays' library, else to `default`."""
 
     __array_api_version__ = "2025.12"
 
     def __init__(self, default: Library, prefix: str = "") -> None:
-        # Libraries choose their code by this name. CuPy's has them call `isclose` and the like,
-        # where their generic code would read from the device through masks.
+        # Packages such as array-api-extra dispatch on this name. Under CuPy's they call `isclose`
+        # and the like, where their generic code would read from the device through masks.
         name = "gradharness.xp" if default is HOST else "array_api_compat.cupy"
         super().__init__(f"{name}.{prefix}".rstrip("."))
         self._default, self._prefix = default, prefix
@@ -73,7 +75,7 @@ class Namespace(ModuleType):
         if not callable(model) or (isinstance(model, type) and name not in ("finfo", "iinfo")):
             return model
         if name in _TAKE_A_DEVICE:
-            return _placer(name, self._default)
+            return _device_dispatcher(name, self._default)
         function = _dispatcher(name, self._default)
         for method in _UFUNC_METHODS if isinstance(model, np.ufunc) else ():
             setattr(function, method, _dispatcher(f"{name}.{method}", self._default))
@@ -81,6 +83,8 @@ class Namespace(ModuleType):
 
 
 def _dispatcher(name: str, default: Library) -> Function:
+    """Return `xp.<name>`, which calls that function in the library of its arguments."""
+
     def function(*args: Any, **kwargs: Any) -> Any:
         library = library_among(args)
         if kwargs:
@@ -95,8 +99,8 @@ def _dispatcher(name: str, default: Library) -> Function:
     return function
 
 
-def _placer(name: str, default: Library) -> Function:
-    """As `_dispatcher`, for a function that takes `device=`."""
+def _device_dispatcher(name: str, default: Library) -> Function:
+    """Return `xp.<name>` for a function that takes `device=`."""
     follows_its_input = name in _LIKES or name == "astype"
 
     def function(*args: Any, device: Any = None, **kwargs: Any) -> Any:
@@ -108,20 +112,21 @@ def _placer(name: str, default: Library) -> Function:
             )
         if device is not None:
             target = library_at(device)
-        elif source is not None and (follows_its_input or source.rank > default.rank):
+        elif source is not None and (follows_its_input or source.priority > default.priority):
             target = source
         else:
             target = default
         with Operation(name):
             made = _make(name, source or target, target, args, kwargs)
-        adopt = adopting.get()
-        return adopt(made) if adopt and not (args and made is args[0]) else made
+        wrap = new_array_wrapper.get()
+        return wrap(made) if wrap and not (args and made is args[0]) else made
 
     function.__name__ = function.__qualname__ = name
     return function
 
 
 def _make(name: str, source: Library, target: Library, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Create an array in `target` from arguments in `source`."""
     if source is target:
         return target.functions[name](*args, **kwargs)
     if name in _LIKES:
@@ -165,9 +170,71 @@ def namespace_of(library: Library) -> Any:
 
 
 def numpy_name(function: Any) -> str:
-    """The dotted name of one of NumPy's functions."""
+    """Return the dotted name of one of NumPy's functions."""
     module = (getattr(function, "__module__", None) or "numpy").removeprefix("numpy")
     return f"{module}.{function.__name__}".lstrip(".")
 
 
 xp = namespace_of(HOST)
+
+
+ARITHMETIC = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "power",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "left_shift",
+    "rshift": "right_shift",
+}
+COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
+
+
+class Operators:
+    """Python's operators in terms of `xp`, for `SimArray` and `Tracer`."""
+
+    __slots__ = ()
+    __hash__: Any = None
+
+    def __divmod__(self, other: Any) -> Any:
+        return xp.floor_divide(self, other), xp.remainder(self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return xp.floor_divide(other, self), xp.remainder(other, self)
+
+
+def _binary(apply: Function) -> Function:
+    def method(self: Any, other: Any) -> Any:
+        # Any other operand, such as the user's own wrapper, gets to try its reflected operator.
+        known = LIBRARY_OF[type(other)] or isinstance(other, float | int | Number | list | tuple)
+        return apply(self, other) if known else NotImplemented
+
+    return method
+
+
+def _define_operators() -> None:
+    for operator, name in (ARITHMETIC | COMPARISONS).items():
+        setattr(Operators, f"__{operator}__", _binary(getattr(xp, name)))
+    for operator, name in ARITHMETIC.items():
+        f = getattr(xp, name)
+        setattr(Operators, f"__r{operator}__", _binary(lambda x, y, f=f: f(y, x)))
+        setattr(Operators, f"__i{operator}__", _binary(lambda x, y, f=f: f(x, y, out=x)))
+    for operator, name in UNARY.items():
+        setattr(Operators, f"__{operator}__", getattr(xp, name))
+
+
+_define_operators()

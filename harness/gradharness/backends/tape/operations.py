@@ -1,4 +1,4 @@
-"""One call in the user's code is one operation, however many steps it takes underneath."""
+"""Counting and reporting each call in the user's code once, however many calls it makes."""
 
 import threading
 from collections import Counter
@@ -19,7 +19,7 @@ thread = _ThreadState()
 
 
 class Operation:
-    """A scope that is counted once and reports each kind of event once. The outermost one wins.
+    """A scope that is counted once and reports each kind of event once. Inner ones are ignored.
 
     `site` is for a step of the backward pass, which has no line of the user's on the stack.
     """
@@ -28,7 +28,7 @@ class Operation:
 
     def __init__(self, name: str, site: Site | None = None, *, counted: bool = True) -> None:
         self.name, self.site, self.counted = name, site, counted
-        self.steps = 0  # that it has put on the tape
+        self.steps = 0  # how many nodes it has added to the graph
         self.reported: set[GuardName] = set()
 
     def __enter__(self) -> "Operation":
@@ -48,6 +48,7 @@ def current_site() -> Site | None:
 
 
 def report(check: GuardName, name: str, *, note: bool = False) -> None:
+    """Record a guard event, under the name and site of the current operation if there is one."""
     operation = thread.operation
     if operation is None:
         record(check, name, note=note)

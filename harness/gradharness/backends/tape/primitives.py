@@ -1,4 +1,4 @@
-"""The three ways to put a function on the tape: by its derivative, by others, or as flat."""
+"""Registering derivative rules: `differentiable`, `composite` and `zero_derivative`."""
 
 import functools
 import inspect
@@ -8,19 +8,19 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from gradharness.backends.tape.graph import Edge, Node
-from gradharness.backends.tape.libraries import OWNER, Function, attribute, library_among
-from gradharness.backends.tape.namespace import adoption, xp
+from gradharness.backends.tape.libraries import LIBRARY_OF, Function, attribute, library_among
+from gradharness.backends.tape.namespace import wrapping_new_arrays, xp
 from gradharness.backends.tape.operations import Operation, current_site
 from gradharness.backends.tape.tracer import (
     RULES,
     TAPE,
     Tracer,
     View,
+    call_on_values,
     constant,
     has_edge,
     is_inexact,
     no_rule,
-    on_values,
     plain,
 )
 from gradharness.core.source_lines import Site
@@ -31,11 +31,11 @@ F = TypeVar("F", bound=Function)
 def primitive(
     forward: Function, *rules: Function | None, variadic: bool = False, view: bool = False
 ) -> Function:
-    """`forward`, with a rule `(g, result, *args, **kwargs)` for each leading argument.
+    """Make `forward` traceable, with a rule `(g, result, *args, **kwargs)` per leading argument.
 
     A rule need not undo broadcasting or promotion. With several results, `g` holds None for the
-    unused ones. A `variadic` rule serves every argument, and is first told which. A `view` may
-    share the memory of its first argument.
+    unused ones. A `variadic` rule serves every argument, and first gets its position. With `view`,
+    the result may share the first argument's memory.
     """
     name = forward.__name__
 
@@ -52,12 +52,12 @@ def primitive(
             rule and isinstance(args[i], Tracer) for i, rule in traced.items()
         ):
             raise no_rule(f"that argument of {name}")
-        with adoption(None):
+        with wrapping_new_arrays(None):
             result = forward(*plain(args), **{key: plain(kwargs[key]) for key in kwargs})
-        boxed = _record(name, traced, result, args, kwargs) if traced else constant(result)
-        if view and isinstance(boxed, Tracer) and xp.may_share_memory(result, plain(args[0])):
-            boxed.alias = _view(args[0], lambda x, rest=args[1:]: function(x, *rest, **kwargs))
-        return boxed
+        wrapped = _record(name, traced, result, args, kwargs) if traced else constant(result)
+        if view and isinstance(wrapped, Tracer) and xp.may_share_memory(result, plain(args[0])):
+            wrapped.alias = _view(args[0], lambda x, rest=args[1:]: function(x, *rest, **kwargs))
+        return wrapped
 
     return function
 
@@ -68,6 +68,7 @@ def _view(parent: Tracer, step: Function) -> View:
 
 
 def _record(name: str, rules: dict[int, Any], result: Any, args: Any, kwargs: Any) -> Any:
+    """Add a call's node to the graph, and return its result as tracers."""
     several = isinstance(result, tuple)
     results = result if several else (result,)
     if not any(map(is_inexact, results)):
@@ -75,54 +76,54 @@ def _record(name: str, rules: dict[int, Any], result: Any, args: Any, kwargs: An
     if kwargs:
         _check_options(name, next(iter(rules.values())), kwargs)
     edges = {i: args[i].state.edge for i in rules}
-    values = [plain(arg) if i in edges else saved(arg) for i, arg in enumerate(args)]
-    options = {key: saved(option) for key, option in kwargs.items()}
+    values = [plain(arg) if i in edges else snapshot(arg) for i, arg in enumerate(args)]
+    options = {key: snapshot(option) for key, option in kwargs.items()}
     with Operation(name) as operation:
         name, site, first = operation.name, current_site(), not operation.steps
         operation.steps += 1
 
-    def pull(cotangents: list[Any], wanted: list[bool], traced: Node | None) -> list[Any]:
+    def backward(cotangents: list[Any], wanted: list[bool], traced: Node | None) -> list[Any]:
         inputs, output = values, result
         if traced:
             inputs = [Tracer(v, edges[i]) if i in edges else v for i, v in enumerate(values)]
-            output = attach(traced, result)
+            output = as_tracers(traced, result)
         g = cotangents if several else cotangents[0]
         with Operation(f"the gradient of {name}", site, counted=first):
             try:
                 return [
-                    conform(rule(g, output, *inputs, **options), values[i]) if wants else None
+                    match_primal(rule(g, output, *inputs, **options), values[i]) if wants else None
                     for (i, rule), wants in zip(rules.items(), wanted, strict=True)
                 ]
             except Exception as error:
                 _raise_at(site, error)
 
-    return attach(Node(list(edges.values()), pull, len(results)), result)
+    return as_tracers(Node(list(edges.values()), backward, len(results)), result)
 
 
-def attach(node: Node, result: Any) -> Any:
-    """A node's result, or its tuple of results, as tracers."""
+def as_tracers(node: Node, result: Any) -> Any:
+    """Wrap a node's result, or its tuple of results, in tracers."""
     if not isinstance(result, tuple):
         return Tracer(result, Edge(node))
     tracers = [Tracer(r, Edge(node, i)) if is_inexact(r) else r for i, r in enumerate(result)]
     return getattr(result, "_make", tuple)(tracers)
 
 
-def saved(value: Any) -> Any:
-    """A copy of what the tape does not follow, since it may be written to before it is needed."""
+def snapshot(value: Any) -> Any:
+    """Copy an untraced argument, which may be overwritten before the backward pass needs it."""
     if isinstance(value, list | tuple):
-        return type(value)(map(saved, value))
+        return type(value)(map(snapshot, value))
     value = plain(value)
-    return value.copy() if OWNER[type(value)] else value
+    return value.copy() if LIBRARY_OF[type(value)] else value
 
 
-def conform(g: Any, primal: Any) -> Any:
-    """A cotangent in its primal's space: broadcasting and promotion are undone."""
+def match_primal(g: Any, primal: Any) -> Any:
+    """Give a cotangent its primal's shape and dtype, undoing broadcasting and promotion."""
     if g is None:
         return None
     if g.shape != primal.shape:
         extra = g.ndim - primal.ndim
-        stretched = [extra + i for i, n in enumerate(primal.shape) if n == 1 and extra + i >= 0]
-        g = xp.reshape(xp.sum(g, axis=(*range(extra), *stretched)), primal.shape)
+        broadcast = [extra + i for i, n in enumerate(primal.shape) if n == 1 and extra + i >= 0]
+        g = xp.reshape(xp.sum(g, axis=(*range(extra), *broadcast)), primal.shape)
     if g.dtype != primal.dtype:
         g = xp.astype(g if primal.dtype.kind == "c" else xp.real(g), primal.dtype)
     if isinstance(primal, np.generic) and g.device != "cpu":  # a host scalar met a device array
@@ -151,13 +152,13 @@ def _raise_at(site: Site | None, error: Exception) -> NoReturn:
 
 
 def differentiable(names: str, *rules: Function | None, view: bool = False) -> None:
-    """Give functions of `xp` these rules."""
+    """Register these functions of `xp` as primitives with these rules."""
     for name in names.split():
         RULES[name] = primitive(attribute(xp, name), *rules, view=view)
 
 
 def composite(names: str) -> Callable[[F], F]:
-    """Trace functions of `xp`, or with a leading dot methods, by way of other functions."""
+    """Register a traceable implementation of functions of `xp`. A leading dot names a method."""
 
     def register(function: F) -> F:
         RULES.update(dict.fromkeys(names.split(), function))
@@ -166,11 +167,11 @@ def composite(names: str) -> Callable[[F], F]:
     return register
 
 
-def flat(names: str) -> None:
-    """Functions whose derivative is zero wherever they have one."""
+def zero_derivative(names: str) -> None:
+    """Register functions whose derivative is zero wherever it exists."""
     for name in names.split():
-        RULES[name] = functools.partial(_on_values_of, name)
+        RULES[name] = functools.partial(_call_by_name, name)
 
 
-def _on_values_of(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return on_values(attribute(xp, name), *args, **kwargs)
+def _call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return call_on_values(attribute(xp, name), *args, **kwargs)

@@ -2,16 +2,15 @@
 
 import dis
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradharness.backends.tape.graph import Edge
-from gradharness.backends.tape.libraries import OWNER, Function, Library, attribute, each_array
-from gradharness.backends.tape.namespace import namespace_of, numpy_name, xp
+from gradharness.backends.tape.libraries import LIBRARY_OF, Function, Library, attribute, map_arrays
+from gradharness.backends.tape.namespace import Operators, namespace_of, numpy_name, xp
 from gradharness.backends.tape.operations import Operation
-from gradharness.backends.tape.operators import Operators
 from gradharness.hooking.recorder import quiet
 
 RULES: dict[str, Function] = {}  # how to run a function on traced arrays, by dotted name
@@ -22,7 +21,7 @@ _STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name i
 
 
 class NotDifferentiable(TypeError):
-    """Going on would lose part of the gradient."""
+    """Raised where continuing would lose part of the gradient."""
 
 
 def no_rule(name: str) -> NotDifferentiable:
@@ -41,14 +40,14 @@ def untraced_target() -> NotDifferentiable:
 
 
 class State(NamedTuple):
-    """What a tracer holds for now. A write gives it a new state, so saved ones stay valid."""
+    """A tracer's current contents. A write replaces the state, so saved ones stay valid."""
 
     value: Any
     edge: Edge | None  # None for a constant
 
 
 class View(NamedTuple):
-    """How a tracer is cut from the one that owns its memory."""
+    """How to derive a view from the tracer that owns its memory."""
 
     owner: "Tracer"
     steps: tuple[Function, ...]
@@ -75,12 +74,12 @@ class Tracer(Operators):
             self._state, self.alias = view.of(Tracer(*now)).state, view._replace(seen=now)
         return self._state
 
-    def become(self, new: Any) -> None:
-        """Take on new contents, as do the arrays that would share this one's memory."""
+    def assign(self, new: Any) -> None:
+        """Replace the contents, and so those of every tracer that shares this one's memory."""
         if self.alias is None:
             self._state = new.state if isinstance(new, Tracer) else State(new, None)
         else:
-            self.alias.owner.become(RULES["write_through"](self.alias, new))
+            self.alias.owner.assign(RULES["write_through"](self.alias, new))
 
     def __getattr__(self, name: str) -> Any:
         if name in Tracer.__slots__ or name.startswith("__array"):
@@ -132,7 +131,7 @@ class Tracer(Operators):
         return complex(self._number())
 
     def _number(self) -> Any:
-        # NumPy does `array[i] = tracer` by asking for a number, which would pass for a read.
+        # NumPy does `array[i] = tracer` by converting to a number, which would drop the gradient.
         caller = sys._getframe(2)
         if self.state.edge and caller.f_code.co_code[caller.f_lasti] in _STORES:
             raise untraced_target()
@@ -148,7 +147,7 @@ class Tracer(Operators):
         return str(self.state.value)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return namespace_of(OWNER[type(self.state.value)])
+        return namespace_of(LIBRARY_OF[type(self.state.value)])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         array = np.asarray(self.state.value, dtype=dtype, copy=copy)
@@ -172,7 +171,7 @@ class Tracer(Operators):
         if name in ("linalg.eig", "linalg.eigvals") and self.device == "cpu":
             # Unlike xp's, NumPy's own can give a real dtype, and tracing must not change that.
             is_real = not np.iscomplexobj(np.linalg.eigvals(self.state.value))
-            return each_array(xp.real, Tracer, result) if is_real else result
+            return map_arrays(xp.real, Tracer, result) if is_real else result
         return result
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -183,45 +182,53 @@ class Tracer(Operators):
 
 
 def plain(value: Any) -> Any:
-    """`value`, or the lists and tuples in it, with every tracer replaced by what it holds."""
-    return each_array(lambda tracer: tracer.state.value, Tracer, value)
+    """Replace each tracer in `value`, or in its lists and tuples, by its array."""
+    return map_arrays(lambda tracer: tracer.state.value, Tracer, value)
 
 
 def has_edge(value: Any) -> bool:
+    """Whether `value`, or anything in its lists and tuples, depends on a traced input."""
     if isinstance(value, list | tuple):
         return any(map(has_edge, value))
     return isinstance(value, Tracer) and value.state.edge is not None
 
 
 def is_inexact(value: Any) -> bool:
-    return OWNER[type(value)] is not None and value.dtype.kind in "fc"
+    return LIBRARY_OF[type(value)] is not None and value.dtype.kind in "fc"
 
 
 def constant(value: Any) -> Any:
-    """Floating arrays as tracers with no past, so that traced values can be written into them."""
+    """Wrap floating arrays as constant tracers, so that traced values can be written to them."""
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(map(constant, value))
     return Tracer(value) if not isinstance(value, Tracer) and is_inexact(value) else value
 
 
+def or_zeros(cotangents: Iterable[Any], primals: Iterable[Any]) -> list[Any]:
+    pairs = zip(cotangents, primals, strict=True)
+    return [xp.zeros_like(plain(primal)) if g is None else g for g, primal in pairs]
+
+
 def without_rule(name: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a function that has no rule, which is fine as long as no gradient passes through it."""
+    """Call a function that has no rule, or raise if a gradient would pass through it."""
     if has_edge((args, tuple(kwargs.values()))):
         raise no_rule(name)
-    return on_values(function, *args, **kwargs)
+    return call_on_values(function, *args, **kwargs)
 
 
-def on_values(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def call_on_values(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return constant(function(*plain(args), **{key: plain(kwargs[key]) for key in kwargs}))
 
 
 def _traced(name: str) -> Function:
+    """Return the tape's version of a function: its rule, with support for `out=`."""
+
     def unknown(*args: Any, **kwargs: Any) -> Any:
         return without_rule(name, attribute(xp, name), args, kwargs)
 
     model = getattr(np, name, None)
     ufunc = model if isinstance(model, np.ufunc) else None
-    # A ufunc's many names ("abs", "absolute") share the rule that stands under its own.
+    # A ufunc's aliases ("abs") share the rule that is registered under its name ("absolute").
     rule = RULES.get(ufunc.__name__ if ufunc else name, unknown)
 
     def function(*args: Any, **kwargs: Any) -> Any:

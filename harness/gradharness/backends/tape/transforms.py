@@ -1,6 +1,6 @@
-"""Differentiating a function of a flat list of arrays. These nest in one another."""
+"""`vjp`, `jvp` and `custom_vjp` on the tape, for flat lists of arrays. They can be nested."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -8,10 +8,10 @@ import numpy as np
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, FlatRule, Pullback
 from gradharness.backends.tape import rules
-from gradharness.backends.tape.graph import Edge, Node, propagate
+from gradharness.backends.tape.graph import Edge, Node, backpropagate
 from gradharness.backends.tape.interop import shared_namespaces
-from gradharness.backends.tape.namespace import adopting, adoption, xp
-from gradharness.backends.tape.primitives import attach, saved
+from gradharness.backends.tape.namespace import new_array_wrapper, wrapping_new_arrays, xp
+from gradharness.backends.tape.primitives import as_tracers, snapshot
 from gradharness.backends.tape.tracer import (
     NotDifferentiable,
     State,
@@ -19,6 +19,7 @@ from gradharness.backends.tape.tracer import (
     constant,
     has_edge,
     is_inexact,
+    or_zeros,
     plain,
 )
 from gradharness.core.errors import Unsupported
@@ -46,20 +47,20 @@ def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
         for memory, original in filter(None, overwritten):
             memory[...] = original
         traced = _is_tracing(cotangents)
-        seeds = [
+        roots = [
             (output.edge, g)
             for output, g in zip(outputs, cotangents, strict=True)
             if output.edge and g is not None
         ]
         with _tracing() if traced else nullcontext():
-            gradients = propagate(seeds, leaves, traced)
+            gradients = backpropagate(roots, leaves, traced)
         return gradients if traced else plain(gradients)
 
     return [Tracer(*out) if nested and out.edge else out.value for out in outputs], pullback
 
 
 def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
-    """A pullback is linear, so its own pullback is the derivative itself."""
+    """Compute forward mode as the pullback of the pullback, which is linear in its cotangents."""
     outputs, pullback = vjp(f, primals)
 
     def transposed(cotangents: Arrays) -> Arrays:
@@ -67,19 +68,19 @@ def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cot
             gradients = pullback([g if is_inexact(g) else None for g in cotangents])
         except Exception as error:  # such as a kernel that refuses a traced cotangent
             raise Unsupported(f"forward mode differentiates the backward pass: {error}") from error
-        return _or_zeros(gradients, primals)
+        return or_zeros(gradients, primals)
 
     _, push = vjp(transposed, [xp.zeros_like(plain(output)) for output in outputs])
     return outputs, push(tangents)
 
 
 def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
-    """Both functions get plain arrays, unless the backward pass is itself being traced."""
+    """Add one node with a hand-written rule. It gets plain arrays unless it is being traced."""
     if not _is_tracing(inputs):
         return forward(inputs)
     states = [_state(x) for x in inputs]
-    values = [state.value if state.edge else saved(state.value) for state in states]
-    with adoption(None):
+    values = [state.value if state.edge else snapshot(state.value) for state in states]
+    with wrapping_new_arrays(None):
         returned = forward([state.value for state in states])
     if has_edge(returned):
         raise NotDifferentiable(
@@ -91,27 +92,27 @@ def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arr
     if not edges:
         return list(constant(outputs))
 
-    def pull(cotangents: list[Any], _: list[bool], traced: Node | None) -> list[Any]:
+    def node_backward(cotangents: list[Any], _: list[bool], traced: Node | None) -> list[Any]:
         arguments = [
             Tracer(value, edges[i]) if traced and i in edges else value
             for i, value in enumerate(values)
         ]
-        # Fresh tracers, so that a rule that writes to its cotangent leaves other paths' alone.
+        # Fresh tracers, so that a write to a cotangent does not reach its other consumers.
         given = [Tracer(*g.state) if isinstance(g, Tracer) else g for g in cotangents]
-        gradients = backward(_or_zeros(given, outputs), arguments)
+        gradients = backward(or_zeros(given, outputs), arguments)
         return [gradients[i] if traced else plain(gradients[i]) for i in edges]
 
-    return list(attach(Node(list(edges.values()), pull, len(outputs)), outputs))
+    return list(as_tracers(Node(list(edges.values()), node_backward, len(outputs)), outputs))
 
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    with adoption(constant), shared_namespaces:
+    with wrapping_new_arrays(constant), shared_namespaces:
         yield
 
 
 def _is_tracing(arrays: Cotangents) -> bool:
-    return adopting.get() is not None or any(isinstance(array, Tracer) for array in arrays)
+    return new_array_wrapper.get() is not None or any(isinstance(array, Tracer) for array in arrays)
 
 
 def _state(array: Any) -> State:
@@ -119,15 +120,15 @@ def _state(array: Any) -> State:
 
 
 def _leaf(primal: Any) -> Node:
-    """Where a pullback stops. To an enclosing trace it is the identity."""
+    """Return an input's node, where the pullback stops. To an outer trace it is the identity."""
     edge = _state(primal).edge
     return Node([edge] if edge else [], lambda cotangents, *_: cotangents)
 
 
 def _write_back(primal: Any, final: Tracer) -> tuple[Any, Any] | None:
-    """Let the caller see a write to an input. The backward pass needs the old contents back."""
+    """Apply f's write to the caller's input. Return the array and its old contents, to restore."""
     if isinstance(primal, Tracer):
-        primal.become(final)
+        primal.assign(final)
         return None
     if isinstance(primal, np.generic):
         return None
@@ -135,8 +136,3 @@ def _write_back(primal: Any, final: Tracer) -> tuple[Any, Any] | None:
         original = primal.copy()
         primal[...] = final.state.value
     return primal, original
-
-
-def _or_zeros(arrays: Cotangents, models: Sequence[Any]) -> list[Any]:
-    pairs = zip(arrays, models, strict=True)
-    return [xp.zeros_like(plain(model)) if array is None else array for array, model in pairs]

@@ -1,4 +1,4 @@
-"""How each function is differentiated. Complex rules follow torch: `g * conj(f'(x))`."""
+"""The derivative rules. `g` is the cotangent. Complex rules follow torch: `g * conj(f'(x))`."""
 
 import functools
 from importlib import import_module
@@ -7,6 +7,6 @@ from pkgutil import iter_modules
 
 @functools.cache
 def load() -> None:
-    """On the first trace only: a run that uses NumPy as its reference needs no rule."""
+    """Import the rules. This waits for the first trace, since a NumPy reference needs none."""
     for topic in iter_modules(__path__):
         import_module(f"{__name__}.{topic.name}")

@@ -1,22 +1,22 @@
-"""Making arrays out of traced ones: conversions, copies across, and fills."""
+"""Creating arrays from traced ones: conversions, transfers and fills."""
 
 from typing import Any
 
-from gradharness.backends.tape.libraries import OWNER, library_among
+from gradharness.backends.tape.libraries import LIBRARY_OF, library_among
 from gradharness.backends.tape.namespace import xp
-from gradharness.backends.tape.primitives import composite, flat, primitive
-from gradharness.backends.tape.tracer import has_edge, on_values, plain
+from gradharness.backends.tape.primitives import composite, primitive, zero_derivative
+from gradharness.backends.tape.tracer import call_on_values, has_edge, plain
 
 
 def _convert(x: Any, dtype: Any, device: Any, order: str = "K") -> Any:
     return xp.array(x, dtype=dtype, device=device, order=order)
 
 
-def _back_across(g: Any, y: Any, x: Any, *_: Any) -> Any:
+def _convert_rule(g: Any, y: Any, x: Any, *_: Any) -> Any:
     return xp.asarray(g, device=x.device)
 
 
-_converted = primitive(_convert, _back_across)
+_converted = primitive(_convert, _convert_rule)
 
 
 @composite("asarray asanyarray from_dlpack")
@@ -25,7 +25,7 @@ def _asarray(x: Any, dtype: Any = None, *, device: Any = None, copy: bool | None
         device = _device_among(x) if device is None else device
         x = xp.stack([xp.asarray(item, device=device) for item in x])
     dtype, device = dtype or x.dtype, x.device if device is None else device
-    if not copy and dtype == x.dtype and OWNER[type(plain(x))].device == device:
+    if not copy and dtype == x.dtype and LIBRARY_OF[type(plain(x))].device == device:
         return x
     if copy is False:
         raise ValueError("unable to avoid a copy while creating an array as requested")
@@ -43,7 +43,7 @@ composite("array")(
 composite("ascontiguousarray")(
     lambda x, dtype=None, device=None: _converted(xp.atleast_1d(x), dtype, device or x.device, "C")
 )
-composite("asnumpy .get")(primitive(xp.asnumpy, _back_across))
+composite("asnumpy .get")(primitive(xp.asnumpy, _convert_rule))
 composite(".to_device")(lambda x, device, stream=None: _asarray(x, device=device))
 
 
@@ -60,10 +60,9 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None)
 @composite("full_like")
 def _full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
     if not has_edge(fill_value):
-        return on_values(xp.full_like, x, fill_value, dtype=dtype, device=device)
-    return _full(
-        x.shape, fill_value, dtype or x.dtype, device=x.device if device is None else device
-    )
+        return call_on_values(xp.full_like, x, fill_value, dtype=dtype, device=device)
+    device = x.device if device is None else device
+    return _full(x.shape, fill_value, dtype or x.dtype, device=device)
 
 
 @composite("linspace")
@@ -78,9 +77,8 @@ def _linspace(
 ) -> Any:
     span = stop - start
     steps = xp.linspace(0, 1, num, endpoint=endpoint, dtype=span.dtype, device=span.device)
-    return xp.asarray(
-        start + xp.reshape(steps, (num,) + (1,) * span.ndim) * span, dtype=dtype, device=device
-    )
+    values = start + xp.reshape(steps, (num,) + (1,) * span.ndim) * span
+    return xp.asarray(values, dtype=dtype, device=device)
 
 
-flat("zeros_like ones_like empty_like")
+zero_derivative("zeros_like ones_like empty_like")

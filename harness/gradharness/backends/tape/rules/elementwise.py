@@ -1,11 +1,11 @@
-"""Functions of each element on its own. At a kink the slope is the mean of its two sides."""
+"""Elementwise functions. At a kink the slope is the mean of its two sides."""
 
 import math
 from typing import Any
 
-from gradharness.backends.tape.libraries import OWNER, Function
+from gradharness.backends.tape.libraries import LIBRARY_OF, Function
 from gradharness.backends.tape.namespace import xp
-from gradharness.backends.tape.primitives import composite, differentiable, flat
+from gradharness.backends.tape.primitives import composite, differentiable, zero_derivative
 
 _LN2, _LN10 = math.log(2), math.log(10)
 
@@ -18,19 +18,19 @@ def conj(x: Any) -> Any:
     return x.conjugate() if is_complex(x) else x
 
 
-def nonzero(x: Any) -> Any:
-    """A divisor that is safe where the quotient is masked, or its numerator is zero too."""
+def safe_divisor(x: Any) -> Any:
+    """Replace zeros by ones, for a quotient that is masked there or whose numerator is zero."""
     return xp.where(x == 0, 1, x)
 
 
-def ratio(x: Any, y: Any) -> Any:
-    """`x / y`, and zero where `y` is."""
-    return xp.where(y == 0, 0, x / nonzero(y))
+def safe_divide(x: Any, y: Any) -> Any:
+    """Return `x / y`, or zero where `y` is zero."""
+    return xp.where(y == 0, 0, x / safe_divisor(y))
 
 
-def _beside(z: Any, x: Any) -> Any:
-    """An operand, which may be a mere number, as an array with the result's device and dtype."""
-    if OWNER[type(x)] and x.device == z.device:
+def _operand_like(z: Any, x: Any) -> Any:
+    """Convert an operand, which may be a number, to the device and dtype of the result `z`."""
+    if LIBRARY_OF[type(x)] and x.device == z.device:
         return xp.astype(x, z.dtype, copy=False)
     return xp.asarray(x, dtype=z.dtype, device=z.device)
 
@@ -40,7 +40,7 @@ def _chain(slope: Function) -> Function:
 
 
 def _chain2(slope: Function) -> Function:
-    return lambda g, z, x, y: g * conj(slope(_beside(z, x), _beside(z, y), z))
+    return lambda g, z, x, y: g * conj(slope(_operand_like(z, x), _operand_like(z, y), z))
 
 
 def _sinc_slope(x: Any, y: Any) -> Any:
@@ -82,40 +82,44 @@ for _names, _slope in _SLOPES.items():
     differentiable(_names, _chain(_slope))
 
 
-def _share(x: Any, y: Any, z: Any) -> Any:
-    """How much of the extreme `z` is `x`'s: half at a tie, and all of a NaN that it caused."""
+def _extreme_weight(x: Any, y: Any, z: Any) -> Any:
+    """Return dz/dx for z = max(x, y) or min(x, y): a half at a tie, one if only x is NaN."""
     mine, theirs = (xp.astype((v == z) | ((v != v) & (z != z)), z.dtype) for v in (x, y))
     return mine / (mine + theirs)
 
 
-def _softmax_share(power: Function) -> Function:
-    def share(x: Any, y: Any, z: Any) -> Any:
-        # From the gap, which keeps its digits for large x and y. Equal infinities have none.
+def _softmax_weight(power: Function) -> Function:
+    def weight(x: Any, y: Any, z: Any) -> Any:
+        # x - y stays accurate for large x and y, unlike x - z. Equal infinities count as a tie.
         tied = (x == y) & xp.isinf(x)
         gap = xp.where(tied, 0, x) - xp.where(tied, 0, y)
         small = power(xp.where(gap < 0, gap, -gap))
         return xp.where(gap < 0, small, 1) / (1 + small)
 
-    return share
+    return weight
 
 
 def _power(g: Any, z: Any, x: Any, y: Any) -> Any:
     if isinstance(y, int | float):
         return g * conj(y * x ** (y - 1)) if y else None
-    y = _beside(z, y)
-    return g * conj(y * xp.where((x == 0) & (y == 0), 1, _beside(z, x)) ** (y - 1))
+    y = _operand_like(z, y)
+    return g * conj(y * xp.where((x == 0) & (y == 0), 1, _operand_like(z, x)) ** (y - 1))
+
+
+def _sign(g: Any, y: Any, x: Any) -> Any:
+    return safe_divide(1j * y * xp.imag(conj(y) * g), xp.abs(x)) if is_complex(x) else None
 
 
 def _over_squared_radius(top: Any, x: Any, y: Any) -> Any:
     radius = xp.hypot(x, y)
-    return ratio(ratio(top, radius), radius)
+    return safe_divide(safe_divide(top, radius), radius)
 
 
 _SYMMETRIC: dict[str, Function] = {  # the slope in x of z = f(x, y) = f(y, x)
-    "maximum minimum fmax fmin": _share,
-    "hypot": lambda x, y, z: ratio(x, z),
-    "logaddexp": _softmax_share(xp.exp),
-    "logaddexp2": _softmax_share(xp.exp2),
+    "maximum minimum fmax fmin": _extreme_weight,
+    "hypot": lambda x, y, z: safe_divide(x, z),
+    "logaddexp": _softmax_weight(xp.exp),
+    "logaddexp2": _softmax_weight(xp.exp2),
 }
 for _names, _slope in _SYMMETRIC.items():
     differentiable(_names, _chain2(_slope), _chain2(lambda x, y, z, f=_slope: f(y, x, z)))
@@ -133,7 +137,7 @@ differentiable(
 differentiable(
     "power float_power",
     _power,
-    _chain2(lambda x, y, z: xp.where(x == 0, 0, z) * xp.log(nonzero(x))),
+    _chain2(lambda x, y, z: xp.where(x == 0, 0, z) * xp.log(safe_divisor(x))),
 )
 differentiable(
     "arctan2",
@@ -157,16 +161,16 @@ differentiable("nan_to_num", lambda g, y, x, *_, **options: xp.where(xp.isfinite
 differentiable("conjugate", lambda g, y, x: conj(g))
 differentiable("real", lambda g, y, x: g, view=True)
 differentiable("imag", lambda g, y, x: g * 1j, view=True)
-differentiable("absolute fabs", lambda g, y, x: g * (ratio(x, y) if is_complex(x) else xp.sign(x)))
 differentiable(
-    "angle", lambda g, y, x, deg=False: g * (180j / math.pi if deg else 1j) * ratio(1, conj(x))
+    "absolute fabs", lambda g, y, x: g * (safe_divide(x, y) if is_complex(x) else xp.sign(x))
 )
 differentiable(
-    "sign",
-    lambda g, y, x: ratio(1j * y * xp.imag(conj(y) * g), xp.abs(x)) if is_complex(x) else None,
+    "angle",
+    lambda g, y, x, deg=False: g * (180j / math.pi if deg else 1j) * safe_divide(1, conj(x)),
 )
+differentiable("sign", _sign)
 
-flat(
+zero_derivative(
     """ceil floor trunc fix rint round around floor_divide heaviside signbit isnan isinf isfinite
     isneginf isposinf isreal iscomplex isclose allclose array_equal equal not_equal less less_equal
     greater greater_equal logical_and logical_or logical_xor logical_not"""
@@ -174,7 +178,7 @@ flat(
 
 
 def _operand(x: Any) -> Any:
-    """NumPy takes a list for an array."""
+    """Convert a list, which NumPy accepts as an operand, to an array."""
     return xp.asarray(x) if isinstance(x, list | tuple) else x
 
 

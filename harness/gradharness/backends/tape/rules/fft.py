@@ -1,4 +1,4 @@
-"""Fourier transforms. The adjoint of one is its inverse, with the scale on the other side."""
+"""Fourier transforms. The adjoint of each is its inverse with the opposite normalisation."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from gradharness.backends.tape.rules.shapes import resized
 _OPPOSITE = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _undone_by(inverse: Function) -> Function:
+def _adjoint_rule(inverse: Function) -> Function:
     def rule(g: Any, y: Any, x: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:
         size = x.shape[axis]
         return resized(inverse(g, n or size, axis, _OPPOSITE[norm]), size, axis)
@@ -21,14 +21,14 @@ def _undone_by(inverse: Function) -> Function:
 
 def _irfft(g: Any, y: Any, x: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:
     spectrum = xp.moveaxis(xp.fft.rfft(g, None, axis, _OPPOSITE[norm]), axis, -1)
-    # Each frequency stands for its mirror image too, unless it is its own.
+    # Each frequency but zero and Nyquist also stands for its negative, so it counts twice.
     k = xp.arange(spectrum.shape[-1], device=g.device)
     spectrum = xp.where((k == 0) | (2 * k == g.shape[axis]), spectrum, 2 * spectrum)
     return resized(xp.moveaxis(spectrum, -1, axis), x.shape[axis], axis)
 
 
-differentiable("fft.fft fft.rfft", _undone_by(xp.fft.ifft))
-differentiable("fft.ifft", _undone_by(xp.fft.fft))
+differentiable("fft.fft fft.rfft", _adjoint_rule(xp.fft.ifft))
+differentiable("fft.ifft", _adjoint_rule(xp.fft.fft))
 differentiable("fft.irfft", _irfft)
 differentiable("fft.fftshift", lambda g, y, x, axes=None: xp.fft.ifftshift(g, axes))
 differentiable("fft.ifftshift", lambda g, y, x, axes=None: xp.fft.fftshift(g, axes))
@@ -48,7 +48,7 @@ def _axis_by_axis(last: Function, others: Function, default_axes: Any) -> Functi
             (last if i == len(axes) - 1 else others, x.shape[axis] if n == -1 else n, axis)
             for i, (n, axis) in enumerate(zip(sizes, axes, strict=True))
         ]
-        # Real numbers go in first, or come out last.
+        # The real transform runs first in rfftn, and last in irfftn.
         for function, n, axis in steps if last is xp.fft.irfft else reversed(steps):
             x = function(x, n, axis, norm)
         return x

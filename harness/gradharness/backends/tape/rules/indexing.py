@@ -1,27 +1,40 @@
-"""Picking and replacing parts of an array."""
+"""Indexing, and writing in place. A write gives a tracer a new array, and keeps the old one."""
 
 from typing import Any
 
 import numpy as np
 
-from gradharness.backends.tape.libraries import OWNER, Function, attribute
+from gradharness.backends.tape.libraries import LIBRARY_OF, Function, attribute
 from gradharness.backends.tape.namespace import xp
-from gradharness.backends.tape.primitives import composite, differentiable, flat, primitive
-from gradharness.backends.tape.tracer import has_edge, no_rule, plain
+from gradharness.backends.tape.primitives import (
+    composite,
+    differentiable,
+    primitive,
+    zero_derivative,
+)
+from gradharness.backends.tape.tracer import (
+    NotDifferentiable,
+    Tracer,
+    View,
+    has_edge,
+    no_rule,
+    plain,
+    untraced_target,
+)
 from gradharness.hooking.recorder import quiet
 
 
 def positions(x: Any) -> Any:
-    """Where each element is in the flattened array."""
+    """Return each element's flat index, in the shape of `x`."""
     return xp.reshape(xp.arange(x.size, device=x.device), x.shape)
 
 
 def _is_array(part: Any) -> bool:
-    return OWNER[type(part)] is not None and not isinstance(part, np.generic)
+    return LIBRARY_OF[type(part)] is not None and not isinstance(part, np.generic)
 
 
-def resident_key(x: Any, key: Any) -> tuple[Any, ...]:
-    """The key as integers on `x`'s device, so that the backward pass need not read or copy it."""
+def device_key(x: Any, key: Any) -> tuple[Any, ...]:
+    """Convert masks and lists to indices on `x`'s device, so the backward pass copies nothing."""
     parts = [
         xp.asarray(part, dtype=None if len(part) else int)
         if isinstance(part, list | tuple | range)
@@ -34,23 +47,23 @@ def resident_key(x: Any, key: Any) -> tuple[Any, ...]:
         else part is not None and part is not ...
         for part in parts
     ]
-    resident, axis = [], 0
+    converted, axis = [], 0
     for part, span in zip(parts, spans, strict=True):
         if isinstance(part, slice):
             ends = (part.start, part.stop, part.step)
-            resident.append(slice(*(int(end) if _is_array(end) else end for end in ends)))
+            converted.append(slice(*(int(end) if _is_array(end) else end for end in ends)))
         elif not _is_array(part) or (x.device == "cpu" and part.device != "cpu"):
-            resident.append(part)
+            converted.append(part)
         elif part.dtype == bool and part.ndim:
             if part.shape != x.shape[axis : axis + span]:
                 raise IndexError(
                     f"a mask of shape {part.shape} does not fit axis {axis} of {x.shape}"
                 )
-            resident += xp.nonzero(xp.asarray(part, device=x.device))
+            converted += xp.nonzero(xp.asarray(part, device=x.device))
         else:
-            resident.append(xp.asarray(part, device=x.device))
+            converted.append(xp.asarray(part, device=x.device))
         axis += x.ndim - sum(spans) if part is ... else span
-    return tuple(resident)
+    return tuple(converted)
 
 
 def _get(x: Any, key: tuple[Any, ...]) -> Any:
@@ -58,7 +71,7 @@ def _get(x: Any, key: tuple[Any, ...]) -> Any:
 
 
 def _scatter(g: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-    """Zeros with `g` added in at `key`, once for each time that an index is repeated."""
+    """Add `g` into zeros at `key`. Repeated indices accumulate."""
     total = xp.zeros(shape, dtype=g.dtype, device=g.device)
     with quiet():  # A key of one element was reported where the user wrote it.
         if not any(map(_is_array, key)):
@@ -82,26 +95,26 @@ def _gather(g: Any, key: tuple[Any, ...]) -> Any:
 
 
 @quiet()
-def _kept(g: Any, y: Any, x: Any, value: Any, key: tuple[Any, ...]) -> Any:
+def _put_array_rule(g: Any, y: Any, x: Any, value: Any, key: tuple[Any, ...]) -> Any:
     return put(g, 0, key)
 
 
 @quiet()
-def _written(g: Any, y: Any, x: Any, value: Any, key: tuple[Any, ...]) -> Any:
+def _put_value_rule(g: Any, y: Any, x: Any, value: Any, key: tuple[Any, ...]) -> Any:
     g = get(g, key)
     if not any(map(_is_array, key)):
         return g
-    # Of several writes to one place, only the one that stays has any effect.
-    writers, stayed = positions(g), xp.zeros(x.shape, dtype=int, device=x.device)
-    stayed[key] = writers
-    return xp.where(stayed[key] == writers, g, 0)
+    # With repeated indices only one write survives, and only that one has a gradient.
+    writers, survivors = positions(g), xp.zeros(x.shape, dtype=int, device=x.device)
+    survivors[key] = writers
+    return xp.where(survivors[key] == writers, g, 0)
 
 
 get = primitive(_get, lambda g, y, x, key: scatter(g, key, x.shape), view=True)
 scatter: Function = primitive(_scatter, lambda g, y, x, key, shape: _gather(g, key))
-put = primitive(_put, _kept, _written)
+put = primitive(_put, _put_array_rule, _put_value_rule)
 
-composite("indexing")(lambda x, key: get(x, resident_key(x, key)))
+composite("indexing")(lambda x, key: get(x, device_key(x, key)))
 
 
 def axis_key(x: Any, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -134,7 +147,7 @@ def _take(x: Any, indices: Any, axis: int | None = None) -> Any:
 
 
 def _selection(name: str) -> None:
-    """A function that only picks elements is undone by scattering to where it picks them."""
+    """Register a function that only selects elements. Its rule scatters to their positions."""
 
     def rule(g: Any, y: Any, x: Any, *args: Any, **options: Any) -> Any:
         picked = function(positions(x), *args, **options)
@@ -189,4 +202,67 @@ composite("unique_values unique")(lambda x: _unique_all(x).values)
 composite("unique_counts")(lambda x: xp.unique_counts(plain(x))._replace(values=xp.unique(x)))
 composite("unique_inverse")(lambda x: xp.unique_inverse(plain(x))._replace(values=xp.unique(x)))
 
-flat("argsort argpartition searchsorted digitize nonzero flatnonzero argwhere isin")
+zero_derivative("argsort argpartition searchsorted digitize nonzero flatnonzero argwhere isin")
+
+
+def _writable(x: Any) -> Tracer:
+    if not isinstance(x, Tracer):
+        raise untraced_target()
+    return x
+
+
+@composite("assignment")
+def _assign(x: Any, key: Any, value: Any) -> None:
+    if isinstance(value, list | tuple) and has_edge(value):
+        value = xp.asarray(value)
+    if isinstance(x, Tracer) or has_edge(value):
+        _writable(x).assign(put(x, value, device_key(x, key)))
+    else:
+        x[key] = plain(value)
+
+
+@composite("write_out")
+def _write_out(out: Any, result: Any) -> Any:
+    """Implement `out=`, and so `+=` and the other in-place operators."""
+    (out,) = out if isinstance(out, tuple) else (out,)
+    if isinstance(plain(out), np.generic):  # NumPy's scalars are immutable, so `+=` rebinds.
+        return result
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise TypeError(f"cannot write a result of {result.dtype} into an array of {out.dtype}")
+    _assign(out, ..., result)
+    return out
+
+
+@composite("write_through")
+def _write_through(view: View, new: Any) -> Any:
+    """Return the new contents of a view's owner after `new` is written to the view."""
+    owner = view.owner
+    if owner.dtype != new.dtype:
+        raise NotDifferentiable(
+            "the tape cannot follow a write to the .real or .imag of an array: build a new array"
+        )
+    with quiet():
+        places = xp.asarray(view.of(positions(owner)), device=owner.device)
+        return xp.reshape(put(xp.ravel(owner), new, (places,)), owner.shape)
+
+
+@composite("add.at")
+def _add_at(x: Any, key: Any, values: Any) -> None:
+    key = device_key(x, key)
+    values = xp.asarray(values, dtype=x.dtype, device=x.device)
+    spread = xp.broadcast_to(values, get(plain(x), key).shape)
+    _assign(x, ..., x + scatter(spread, key, x.shape))
+
+
+composite("copyto")(lambda x, values: _assign(x, ..., values))
+composite(".fill")(lambda x, value: _assign(x, ..., value))
+
+
+@composite("fill_diagonal")
+def _fill_diagonal(x: Any, values: Any) -> None:
+    _assign(x, (xp.arange(min(x.shape), device=x.device),) * x.ndim, values)
+
+
+@composite("put_along_axis")
+def _put_along_axis(x: Any, indices: Any, values: Any, axis: int) -> None:
+    _assign(x, axis_key(x, indices, axis), values)

@@ -1,11 +1,11 @@
-"""A few of NumPy's numerical routines that lie outside the standard."""
+"""Numerical routines of NumPy that are not in the Array API standard."""
 
 import functools
 from typing import Any
 
 from gradharness.backends.tape.namespace import xp
 from gradharness.backends.tape.primitives import composite, primitive
-from gradharness.backends.tape.rules.elementwise import ratio
+from gradharness.backends.tape.rules.elementwise import safe_divide
 from gradharness.backends.tape.rules.products import adjoint
 from gradharness.backends.tape.rules.shapes import rows
 from gradharness.backends.tape.tracer import no_rule
@@ -41,14 +41,14 @@ def _cov(
     m = xp.atleast_2d(m if rowvar else m.T)
     m = xp.astype(m, xp.result_type(m.dtype, xp.float64))
     centred = m - xp.mean(m, axis=1, keepdims=True)
-    return xp.squeeze(
-        centred @ adjoint(centred) / (m.shape[1] - (not bias if ddof is None else ddof))
-    )
+    freedom = m.shape[1] - (not bias if ddof is None else ddof)
+    return xp.squeeze(centred @ adjoint(centred) / freedom)
 
 
 @composite("interp")
 def _interp(x: Any, knots: Any, values: Any) -> Any:
     right = xp.clip(xp.searchsorted(knots, xp.ravel(x), side="right"), 1, knots.size - 1)
-    share = xp.clip(ratio(xp.ravel(x) - knots[right - 1], knots[right] - knots[right - 1]), 0, 1)
+    offset, width = xp.ravel(x) - knots[right - 1], knots[right] - knots[right - 1]
+    share = xp.clip(safe_divide(offset, width), 0, 1)
     mixed = values[right - 1] * (1 - share) + values[right] * share
     return xp.astype(xp.reshape(mixed, x.shape), xp.result_type(mixed.dtype, xp.float64))

@@ -39,22 +39,22 @@ differentiable("matmul linalg.matmul", _matmul_left, _matmul_right)
 
 
 def _contract(*operands: Any, inputs: list[str], output: str) -> Any:
-    # A copy, because NumPy answers a mere transposition with a view.
+    # A copy, because NumPy returns a view for a plain transposition.
     return xp.einsum(f"{','.join(inputs)}->{output}", *operands).copy()
 
 
-def _uncontract(i: int, g: Any, y: Any, *operands: Any, inputs: list[str], output: str) -> Any:
+def _contract_rule(i: int, g: Any, y: Any, *operands: Any, inputs: list[str], output: str) -> Any:
     others = [(inputs[j], conj(x)) for j, x in enumerate(operands) if j != i]
     unused = (letter for letter in string.ascii_letters if letter not in "".join(inputs))
     target = ""
     for letter, n in zip(inputs[i], operands[i].shape, strict=True):
         if letter in target:  # a diagonal
-            twin = next(unused)
-            others.append((letter + twin, xp.eye(n, dtype=g.dtype, device=g.device)))
-            target += twin
+            second = next(unused)
+            others.append((letter + second, xp.eye(n, dtype=g.dtype, device=g.device)))
+            target += second
         else:
             target += letter
-    # A letter that no other operand has at full length was summed, which the gradient undoes.
+    # A letter that no other operand has at full length was summed, so the gradient broadcasts.
     lengths = {
         pair for term, x in [(output, g), *others] for pair in zip(term, x.shape, strict=True)
     }
@@ -64,7 +64,7 @@ def _uncontract(i: int, g: Any, y: Any, *operands: Any, inputs: list[str], outpu
     return _contracted(*arrays, inputs=list(terms), output=target)
 
 
-_contracted = primitive(_contract, _uncontract, variadic=True)
+_contracted = primitive(_contract, _contract_rule, variadic=True)
 
 
 @composite("einsum")
@@ -135,8 +135,8 @@ def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
     a, b = xp.moveaxis(a, axis, -1), xp.moveaxis(b, axis, -1)
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise ValueError("cross takes vectors of three elements")
-    turned = a * xp.roll(b, -1, -1) - xp.roll(a, -1, -1) * b
-    return xp.moveaxis(xp.roll(turned, -1, -1), -1, axis)
+    rotated = a * xp.roll(b, -1, -1) - xp.roll(a, -1, -1) * b
+    return xp.moveaxis(xp.roll(rotated, -1, -1), -1, axis)
 
 
 @composite("trace .trace")
@@ -147,7 +147,8 @@ def _trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any =
 composite("linalg.trace")(lambda x, *, offset=0, dtype=None: _trace(x, offset, -2, -1, dtype))
 
 
-def _convolution(a: Any, v: Any, mode: str) -> Any:
+@composite("convolve")
+def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = (a, v) if a.size >= v.size else (v, a)
     n, m = a.size, v.size
     start, length = {
@@ -155,10 +156,6 @@ def _convolution(a: Any, v: Any, mode: str) -> Any:
         "same": ((m - 1) // 2, n),
         "valid": (m - 1, n - m + 1),
     }[mode]
-    windows = xp.arange(start, start + length, device=a.device)[:, None] + xp.arange(
-        m, device=a.device
-    )
+    starts = xp.arange(start, start + length, device=a.device)
+    windows = starts[:, None] + xp.arange(m, device=a.device)
     return xp.pad(a, m - 1)[windows] @ xp.flip(v)
-
-
-composite("convolve")(lambda a, v, mode="full": _convolution(a, v, mode))

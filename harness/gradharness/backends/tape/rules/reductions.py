@@ -6,18 +6,18 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradharness.backends.tape.namespace import xp
-from gradharness.backends.tape.primitives import composite, differentiable, flat
-from gradharness.backends.tape.rules.elementwise import conj, ratio
+from gradharness.backends.tape.primitives import composite, differentiable, zero_derivative
+from gradharness.backends.tape.rules.elementwise import conj, safe_divide
 from gradharness.backends.tape.rules.indexing import flat_if_none
-from gradharness.backends.tape.rules.shapes import along, resized
+from gradharness.backends.tape.rules.shapes import resized, slice_axis
 
 
 def axes_of(x: Any, axis: Any) -> tuple[int, ...]:
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
-def kept(reduced: Any, x: Any, axis: Any) -> Any:
-    """The result of a reduction of `x` as `keepdims` would have it."""
+def with_keepdims(reduced: Any, x: Any, axis: Any) -> Any:
+    """Reshape a reduction of `x` to the shape that `keepdims=True` gives."""
     axes = axes_of(x, axis)
     return xp.reshape(reduced, tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
 
@@ -26,19 +26,18 @@ def _count(x: Any, axis: Any) -> int:
     return math.prod(x.shape[i] for i in axes_of(x, axis))
 
 
-def _last(x: Any, axis: Any) -> Any:
-    """The reduced axes as a single one, at the end."""
+def _merge_last(x: Any, axis: Any) -> Any:
+    """Move the reduced axes to the end, and merge them into one."""
     axes = axes_of(x, axis)
     rest = [i for i in range(x.ndim) if i not in axes]
-    return xp.reshape(
-        xp.transpose(x, (*rest, *axes)), (*(x.shape[i] for i in rest), _count(x, axis))
-    )
+    shape = (*(x.shape[i] for i in rest), _count(x, axis))
+    return xp.reshape(xp.transpose(x, (*rest, *axes)), shape)
 
 
 def _sum(
     g: Any, y: Any, x: Any, axis: Any = None, *_: Any, dtype: Any = None, keepdims: bool = False
 ) -> Any:
-    return xp.broadcast_to(kept(g, x, axis), x.shape)
+    return xp.broadcast_to(with_keepdims(g, x, axis), x.shape)
 
 
 def _mean(
@@ -48,10 +47,10 @@ def _mean(
 
 
 def _extreme(g: Any, y: Any, x: Any, axis: Any = None, *_: Any, keepdims: bool = False) -> Any:
-    y = kept(y, x, axis)
+    y = with_keepdims(y, x, axis)
     hits = (x == y) | (xp.isnan(x) & xp.isnan(y))
     shares = xp.astype(hits / xp.sum(hits, axis=axis, keepdims=True), x.dtype)
-    return kept(g, x, axis) * shares
+    return with_keepdims(g, x, axis) * shares
 
 
 def _products_before(x: Any) -> Any:
@@ -63,12 +62,11 @@ def _prod(
     g: Any, y: Any, x: Any, axis: Any = None, *_: Any, dtype: Any = None, keepdims: bool = False
 ) -> Any:
     # The product of all the others, without dividing by a zero.
-    axes, rows = axes_of(x, axis), _last(x, axis)
+    axes, rows = axes_of(x, axis), _merge_last(x, axis)
     others = _products_before(rows) * xp.flip(_products_before(xp.flip(rows, -1)), -1)
     others = xp.reshape(others, (*rows.shape[:-1], *(x.shape[i] for i in axes)))
-    return kept(g, x, axis) * conj(
-        xp.moveaxis(others, tuple(range(x.ndim - len(axes), x.ndim)), axes)
-    )
+    others = xp.moveaxis(others, tuple(range(x.ndim - len(axes), x.ndim)), axes)
+    return with_keepdims(g, x, axis) * conj(others)
 
 
 def _cumsum(g: Any, y: Any, x: Any, axis: int | None = None, dtype: Any = None) -> Any:
@@ -101,7 +99,7 @@ def _var(
 ) -> Any:
     freedom = _count(x, axis) - ddof - correction
     centred = x - xp.mean(x, axis=axis, keepdims=True) if x.size else x
-    return kept(g, x, axis) * centred * (2 / freedom if freedom > 0 else math.nan)
+    return with_keepdims(g, x, axis) * centred * (2 / freedom if freedom > 0 else math.nan)
 
 
 differentiable("sum", _sum)
@@ -111,8 +109,10 @@ differentiable("max min amax amin nanmax nanmin", _extreme)
 differentiable("cumsum", _cumsum)
 differentiable("cumprod", _cumprod)
 differentiable("var", _var)
-differentiable("std", lambda g, y, *args, **options: _var(ratio(g, 2 * y), y, *args, **options))
-flat("all any argmax argmin nanargmax nanargmin count_nonzero")
+differentiable(
+    "std", lambda g, y, *args, **options: _var(safe_divide(g, 2 * y), y, *args, **options)
+)
+zero_derivative("all any argmax argmin nanargmax nanargmin count_nonzero")
 
 
 def _cumulative(scan: Any, initial: int) -> Any:
@@ -140,15 +140,8 @@ composite("nansum")(
     lambda x, *args, **options: xp.sum(xp.where(xp.isnan(x), 0, x), *args, **options)
 )
 
-for _ufunc, _reduce in {
-    "add": "sum",
-    "multiply": "prod",
-    "maximum": "max",
-    "minimum": "min",
-}.items():
-    composite(f"{_ufunc}.reduce")(
-        lambda x, axis=0, f=_reduce, **options: getattr(xp, f)(x, axis, **options)
-    )
+for _name, _f in {"add": xp.sum, "multiply": xp.prod, "maximum": xp.max, "minimum": xp.min}.items():
+    composite(f"{_name}.reduce")(lambda x, axis=0, f=_f, **options: f(x, axis, **options))
 
 
 @composite("nanmean")
@@ -169,8 +162,8 @@ def _average(x: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 
 @composite("median")
 def _median(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    rows = xp.sort(_last(x, axis))
+    rows = xp.sort(_merge_last(x, axis))
     n = rows.shape[-1]
-    middle = xp.mean(along(-1, rows, (n - 1) // 2, n // 2 + 1), axis=-1)
+    middle = xp.mean(slice_axis(-1, rows, (n - 1) // 2, n // 2 + 1), axis=-1)
     middle = xp.where(xp.any(xp.isnan(rows), axis=-1), math.nan, middle)
-    return kept(middle, x, axis) if keepdims else middle
+    return with_keepdims(middle, x, axis) if keepdims else middle

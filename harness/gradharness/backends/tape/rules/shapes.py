@@ -1,4 +1,4 @@
-"""Moving elements about. A few functions have rules, and the others are spelled with those."""
+"""Reshaping, joining and splitting, and the methods of a traced array."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,17 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from gradharness.backends.tape.libraries import OWNER, Function, attribute
+from gradharness.backends.tape.events import unstack
+from gradharness.backends.tape.libraries import LIBRARY_OF, Function, attribute, words
 from gradharness.backends.tape.namespace import xp
-from gradharness.backends.tape.primitives import composite, differentiable, flat, primitive
+from gradharness.backends.tape.primitives import (
+    composite,
+    differentiable,
+    primitive,
+    zero_derivative,
+)
 
 
-def along(axis: int, x: Any, start: int | None = None, stop: int | None = None) -> Any:
+def slice_axis(axis: int, x: Any, start: int | None = None, stop: int | None = None) -> Any:
     return x[(*[slice(None)] * (axis % x.ndim), slice(start, stop))]
 
 
 def rows(x: Any) -> list[Any]:
-    """`list(x)` by slices, as a library that takes an array for a sequence indexes no scalar."""
+    """Return `list(x)` by slicing, which is no scalar indexing even for a vector."""
     return [xp.squeeze(x[i : i + 1], 0) for i in range(len(x))]
 
 
@@ -25,19 +31,19 @@ def _restore_shape(g: Any, y: Any, x: Any, *_: Any, axis: Any = None) -> Any:
     return xp.reshape(g, x.shape)
 
 
-def _unpermute(g: Any, y: Any, x: Any, axes: Any = None) -> Any:
+def _transpose_rule(g: Any, y: Any, x: Any, axes: Any = None) -> Any:
     order = None if axes is None else np.argsort(normalize_axis_tuple(axes, x.ndim)).tolist()
     return xp.transpose(g, order)
 
 
-def _unreshape(g: Any, y: Any, x: Any, shape: Any, order: str = "C", copy: Any = None) -> Any:
+def _reshape_rule(g: Any, y: Any, x: Any, shape: Any, order: str = "C", copy: Any = None) -> Any:
     return xp.reshape(g, x.shape, order=order)
 
 
-differentiable("reshape", _unreshape, view=True)
-differentiable("ravel", lambda g, y, x, order="C": _unreshape(g, y, x, -1, order), view=True)
+differentiable("reshape", _reshape_rule, view=True)
+differentiable("ravel", lambda g, y, x, order="C": _reshape_rule(g, y, x, -1, order), view=True)
 differentiable("squeeze expand_dims", _restore_shape, view=True)
-differentiable("transpose permute_dims", _unpermute, view=True)
+differentiable("transpose permute_dims", _transpose_rule, view=True)
 differentiable("swapaxes", lambda g, y, x, axis1, axis2: xp.swapaxes(g, axis1, axis2), view=True)
 differentiable(
     "moveaxis", lambda g, y, x, source, destination: xp.moveaxis(g, destination, source), view=True
@@ -53,8 +59,8 @@ differentiable(
 )
 differentiable("tril", lambda g, y, x, k=0: xp.tril(g, k))
 differentiable("triu", lambda g, y, x, k=0: xp.triu(g, k))
-flat("shape ndim size result_type can_cast finfo iinfo iscomplexobj isrealobj isscalar")
-flat("may_share_memory shares_memory array_repr array_str array2string")
+zero_derivative("shape ndim size result_type can_cast finfo iinfo iscomplexobj isrealobj isscalar")
+zero_derivative("may_share_memory shares_memory array_repr array_str array2string")
 
 
 def _join(*arrays: Any, axis: int, bounds: Sequence[int]) -> Any:
@@ -63,7 +69,7 @@ def _join(*arrays: Any, axis: int, bounds: Sequence[int]) -> Any:
 
 _joined = primitive(
     _join,
-    lambda i, g, y, *_, axis, bounds: along(axis, g, bounds[i], bounds[i + 1]),
+    lambda i, g, y, *_, axis, bounds: slice_axis(axis, g, bounds[i], bounds[i + 1]),
     variadic=True,
 )
 
@@ -71,7 +77,7 @@ _joined = primitive(
 def _arrays(items: Any) -> list[Any]:
     if not isinstance(items, list | tuple):
         return rows(items)
-    return [item if OWNER[type(item)] else xp.asarray(item) for item in items]
+    return [item if LIBRARY_OF[type(item)] else xp.asarray(item) for item in items]
 
 
 @composite("concatenate concat")
@@ -116,13 +122,13 @@ for _name in ("atleast_1d", "atleast_2d", "atleast_3d"):
     composite(_name)(_at_least(_name))
 
 
-composite("unstack")(lambda x, *, axis=0: tuple(xp.moveaxis(x, axis, 0)))
+composite("unstack")(unstack)
 
 
 def _splitter(split: Function) -> Function:
     def pieces(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
         parts = split(np.arange(x.shape[axis]), indices_or_sections)
-        return [along(axis, x, *((p[0], p[-1] + 1) if p.size else (0, 0))) for p in parts]
+        return [slice_axis(axis, x, *((p[0], p[-1] + 1) if p.size else (0, 0))) for p in parts]
 
     return pieces
 
@@ -148,35 +154,56 @@ def _meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Any, ...]:
     return tuple(map(xp.copy, _broadcast_arrays(*map(xp.reshape, arrays, shapes))))
 
 
-def _untile(g: Any, y: Any, x: Any, reps: Any) -> Any:
+def _tile_rule(g: Any, y: Any, x: Any, reps: Any) -> Any:
     reps = np.atleast_1d(reps).tolist()
     reps, shape = ((1,) * (y.ndim - len(sizes)) + tuple(sizes) for sizes in (reps, x.shape))
     blocks = xp.reshape(g, tuple(itertools.chain(*zip(reps, shape, strict=True))))
     return xp.reshape(xp.sum(blocks, axis=tuple(range(0, blocks.ndim, 2))), x.shape)
 
 
-differentiable("tile", _untile)
+differentiable("tile", _tile_rule)
 
 
 @composite("diff")
 def _diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    def rim(edge: Any) -> Any:
+    def as_array(edge: Any) -> Any:
         if getattr(edge, "ndim", 0):
             return edge
         shape = [1 if i == axis % x.ndim else size for i, size in enumerate(x.shape)]
         return xp.broadcast_to(xp.asarray(edge, device=x.device), shape)
 
     if n:
-        x = _concatenate([rim(part) for part in (prepend, x, append) if part is not None], axis)
+        x = _concatenate(
+            [as_array(part) for part in (prepend, x, append) if part is not None], axis
+        )
     for _ in range(n):
-        x = along(axis, x, 1) - along(axis, x, 0, -1)
+        x = slice_axis(axis, x, 1) - slice_axis(axis, x, 0, -1)
     return x
 
 
 def resized(x: Any, size: int, axis: int) -> Any:
-    """Cut short, or padded at the end with zeros."""
+    """Truncate an axis to `size`, or pad it at the end with zeros."""
     shape = list(x.shape)
     shape[axis] = size - shape[axis]
     if shape[axis] <= 0:
-        return along(axis, x, 0, size)
+        return slice_axis(axis, x, 0, size)
     return xp.concatenate([x, xp.zeros(shape, dtype=x.dtype, device=x.device)], axis=axis)
+
+
+for _name in words(
+    """all any argmax argmin argsort conj conjugate cumprod cumsum diagonal max mean min nonzero
+    prod ptp ravel round searchsorted squeeze std sum swapaxes var"""
+):
+    composite(f".{_name}")(getattr(xp, _name))
+
+
+def _packed(sizes: tuple[Any, ...]) -> Any:
+    """Accept `x.reshape(2, 3)` as well as `x.reshape((2, 3))`."""
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
+composite(".reshape")(lambda x, *shape, **options: xp.reshape(x, _packed(shape), **options))
+composite(".transpose")(lambda x, *axes: xp.transpose(x, _packed(axes) if axes else None))
+composite(".flatten")(lambda x, order="C": xp.copy(xp.ravel(x, order)))
+composite(".copy")(lambda x, order="C": xp.copy(x, order=order))
+composite(".sort")(lambda x, axis=-1: xp.copyto(x, xp.sort(x, axis)))

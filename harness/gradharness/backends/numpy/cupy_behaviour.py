@@ -1,4 +1,4 @@
-"""What CuPy's functions do on a real GPU besides computing. `tests/conformance` holds us to it."""
+"""Where CuPy's functions read, upload or differ from NumPy's. tests/conformance checks this."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from gradharness.backends.tape.libraries import library_among, words
 
-# The size of the result depends on the values, or they are checked or formatted on the host.
+# These read: the result's size depends on the values, or the host checks or formats them.
 _READS = words(
     """argpartition argwhere array2string array_repr array_str asarray_chkfinite bincount choose
     compress delete diag_indices_from extract flatnonzero histogram histogram2d histogramdd
@@ -21,7 +21,7 @@ _STATUS_READS = {
     f"linalg.{name}"
     for name in words("cond eig eigh eigvals eigvalsh lstsq matrix_rank pinv svd svdvals")
 }
-# A function reads when it has a device array in one of these places.
+# These read if they get a device array at one of these positions or keywords.
 _READ_ARGUMENTS: dict[str, tuple[slice, str]] = {
     "arange": (slice(0, 3), "start stop step"),
     "around": (slice(1, 2), "decimals"),
@@ -47,13 +47,13 @@ _READS_IF: dict[str, Callable[..., bool]] = {
     "linalg.matrix_norm": lambda x, ord=None, **_: ord in (2, -2, "nuc"),
 }
 
-# Host arrays are accepted, and copied across.
+# These accept host arrays, and upload them.
 UPLOADS = words(
     """add.at allclose append atleast_1d atleast_2d atleast_3d corrcoef cov delete einsum gradient
     intersect1d isclose ix_ linspace logspace maximum.at minimum.at percentile polyval put quantile
     setdiff1d setxor1d take take_along_axis"""
 )
-# Where sizes stand. The host needs them, so they may be host arrays and cannot be device arrays.
+# The positions of size arguments. The host needs them, so they must not be device arrays.
 _SIZE_FIRST = words(
     """bartlett blackman empty eye full hamming hanning identity indices ones tri tril_indices
     triu_indices zeros"""
@@ -62,11 +62,11 @@ _SIZE_SECOND = words(
     """argpartition array_split broadcast_to diag diagflat diff dsplit hsplit pad partition resize
     split tile tril triu vander vsplit"""
 )
-SIZES = dict.fromkeys(_SIZE_FIRST, slice(0, 1)) | dict.fromkeys(_SIZE_SECOND, slice(1, 2))
-SIZES["reshape"] = slice(1, None)
+SIZE_ARGUMENTS = dict.fromkeys(_SIZE_FIRST, slice(0, 1)) | dict.fromkeys(_SIZE_SECOND, slice(1, 2))
+SIZE_ARGUMENTS["reshape"] = slice(1, None)
 CALLS_BACK = words("apply_along_axis apply_over_axes fromfunction")
 # How many leading arguments must be arrays, where NumPy would take a number or a list.
-ARRAYS = dict.fromkeys(
+ARRAY_ARGUMENTS = dict.fromkeys(
     words(
         """all amax amin any argmax argmin argsort argwhere clip count_nonzero cumprod cumsum flip
         flatnonzero linalg.norm linalg.vector_norm max mean median min nanmax nanmean nanmin nansum
@@ -81,7 +81,7 @@ ARRAYS = dict.fromkeys(
     ),
     2,
 )
-# What NumPy answers with a Python number stays on the device.
+# These return a 0-d device array where NumPy returns a Python number.
 GIVES_ARRAYS = words("allclose array_equal array_equiv count_nonzero")
 RANDOM_DTYPE = {f"random.{name}" for name in words("normal rand randn random_sample uniform")}
 MISSING = words(
@@ -95,15 +95,17 @@ METHODS = words(
 )
 
 _ALL = _READS.union(
-    _STATUS_READS, CALLS_BACK, _READ_ARGUMENTS, _READS_IF, UPLOADS, SIZES, GIVES_ARRAYS
+    _STATUS_READS, CALLS_BACK, _READ_ARGUMENTS, _READS_IF, UPLOADS, SIZE_ARGUMENTS, GIVES_ARRAYS
 )
 
 
-def has_any(name: str) -> bool:
+def is_special(name: str) -> bool:
+    """Whether a call needs more than running NumPy's function on the values."""
     return name in _ALL or name.startswith(("random.", "testing."))
 
 
 def reads(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether CuPy copies to the host in this call."""
     if name in _READ_ARGUMENTS:
         positions, keywords = _READ_ARGUMENTS[name]
         library = library_among((args[positions], [kwargs.get(key) for key in keywords.split()]))
