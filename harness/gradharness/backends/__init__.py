@@ -1,4 +1,4 @@
-"""Finding a backend. Only its own package imports a framework, and only when asked for."""
+"""Looking up backends. A framework is imported only by its own package, on first use."""
 
 import sys
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from gradharness.core.names import BACKENDS, DEVICE_CHOICES, BackendName, Device
 from gradharness.core.once import once
 from gradharness.core.trees import flatten
 
-# Each package has `has_gpu()`, `create(device)` and `DIALECT`, a `trees.Dialect` that claims only
-# what is surely its own: a NumPy array is claimed by NumPy alone.
+# Each package has `has_gpu()`, `create(device)` and `DIALECT`, a `trees.Dialect` that
+# recognises only that framework's own arrays: only NumPy's recognises a NumPy array.
 _PACKAGE_OF: dict[BackendName, str] = {
     "torch": "gradharness.backends.torch",
     "jax": "gradharness.backends.jax",
@@ -28,7 +28,7 @@ _created: list[Backend] = []
 
 
 def get_backend(name: str, device: str = "auto") -> Backend:
-    """The one backend for this framework and device. Raises `Unavailable`, with the reason."""
+    """Return the backend for this framework and device, or raise `Unavailable` with the reason."""
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}: expected one of {', '.join(BACKENDS)}")
     if device not in DEVICE_CHOICES:
@@ -50,13 +50,13 @@ def _resolve(name: BackendName, device: DeviceChoice) -> Backend:
 
 
 def created(name: str) -> list[Backend]:
-    """This framework's backends, on each device that has been asked for so far."""
+    """Return this framework's backends, one for each device that has been asked for so far."""
     return [backend for backend in _created if backend.name == name]
 
 
 @contextmanager
 def using(backend: Backend) -> Iterator[None]:
-    """Make `to_device` and its kin mean this backend's device."""
+    """Make this the active backend, whose device `to_device` and similar functions use."""
     token = _active.set(backend)
     try:
         yield
@@ -65,7 +65,7 @@ def using(backend: Backend) -> Iterator[None]:
 
 
 def backend_named(name: str, device: str = "auto") -> Backend:
-    """As `get_backend`, but "auto" means the device in use, if one is."""
+    """Like `get_backend`, but "auto" means the active backend's device, if there is one."""
     active = _active.get()
     if device == "auto" and active is not None:
         return active if active.name == name else get_backend(name, _device_in_use(active))
@@ -78,7 +78,7 @@ def _device_in_use(active: Backend) -> DeviceChoice:
 
 
 def backend_for(tree: Any, device: str = "auto") -> Backend | None:
-    """The backend whose arrays are in `tree`, or None if it holds no array."""
+    """Return the backend whose arrays are in `tree`, or None if it holds no array."""
     active = _active.get()
     if device == "auto" and active is not None and flatten(tree, active).arrays:
         return active

@@ -1,4 +1,4 @@
-"""What the harness asks of a framework. Everything here works on flat lists of arrays."""
+"""The interface that each backend implements. Everything here works on flat lists of arrays."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -20,7 +20,7 @@ Cotangents: TypeAlias = Sequence[Array | None]  # None stands for zero
 FlatFunction: TypeAlias = Callable[[Arrays], Arrays]
 Pullback: TypeAlias = Callable[[Cotangents], Cotangents]
 FlatRule: TypeAlias = Callable[[Arrays, Arrays], Cotangents]  # (cotangents, inputs)
-# Whether gradients flow from an output. If not, the user's code may have said that none are owed.
+# Whether gradients flow from an output. "waived": no, and the user's code declared that on purpose.
 Connection: TypeAlias = Literal["connected", "detached", "waived"]
 
 
@@ -39,7 +39,7 @@ class Partial:
 
 @dataclass(frozen=True)
 class Canary:
-    """A deliberate offence that one family of hooks must report."""
+    """A self-test for one family of hooks: an action, and whether the hooks reacted to it."""
 
     hooks: str  # completes "the hooks on ...", as in "hand-written rules"
     trip: Callable[[], object]
@@ -49,7 +49,7 @@ class Canary:
 class Backend(ABC):
     """A framework on one device. Cotangents use torch's convention for complex numbers.
 
-    What a backend cannot do raises `Unsupported`.
+    A method that the framework cannot implement raises `Unsupported`.
     """
 
     name: BackendName
@@ -57,7 +57,7 @@ class Backend(ABC):
     xp: Any  # the Array API namespace
     accelerator: Any  # what `xp.asarray(..., device=)` takes; under "cpu", the host
     mutable: bool = True  # whether arrays can be written to, and have a memory layout
-    has_views: bool = False  # whether `put` heeds a view's offset and conjugation
+    has_views: bool = False  # whether `put` reproduces a view's offset and conjugation
 
     # Arrays
 
@@ -66,113 +66,113 @@ class Backend(ABC):
         """Whether this is one of the framework's arrays, traced or not, on any device."""
 
     def open(self, value: object) -> Node | None:
-        """One level of a container that only this framework knows, such as a module."""
+        """Return the children of a container that only this framework knows, such as a module."""
         return None
 
     def declare_struct(self, cls: type, static: Collection[str]) -> None:
-        """Let the framework's own transformations take a dataclass that a case has described."""
+        """Register a case's dataclass with the framework, so that its transformations accept it."""
         return
 
     @abstractmethod
     def describe(self, array: Array) -> ArrayInfo:
-        """Where and what an array is, without reading it."""
+        """Return an array's shape, dtype and device, without reading its values."""
 
     def layout_of(self, array: Array) -> Layout:
-        """The named layout nearest to the array's own."""
+        """Return the named layout nearest to the array's strides."""
         return "contiguous"
 
     def view_of(self, array: Array) -> View:
         return PLAIN_VIEW
 
     def is_frozen(self, array: Array) -> bool:
-        """Whether this is a parameter that its owner has taken out of training."""
+        """Whether this is a parameter that has been excluded from training."""
         return False
 
     def oddity(self, array: Array) -> str | None:
-        """What keeps `put` from making the like of this array, as in "x is sparse"."""
+        """Return why `put` cannot reproduce this array, to complete "x is ...", or None."""
         return None
 
     @abstractmethod
     def put(self, leaf: Leaf) -> Array:
-        """A fresh array that shares no memory with the leaf, in its dtype, place and layout."""
+        """Return a new array with a copy of the leaf's values, in its dtype, place and layout."""
 
     @abstractmethod
     def fetch(self, array: Array) -> HostArray:
-        """A NumPy copy, in the array's dtype; bfloat16 comes as float32."""
+        """Return a NumPy copy in the array's dtype; bfloat16 comes as float32."""
 
     def peek(self, array: Array) -> HostArray | None:
-        """As `fetch`, for any array that a pass may hold: None if it cannot be read."""
+        """Like `fetch`, for any array met during a pass. Return None if it cannot be read."""
         return self.fetch(array)
 
     @abstractmethod
     def move(self, array: Array, place: Place) -> Array:
-        """A differentiable copy across, which is no `transfer` event in either pass."""
+        """Copy to the host or device, differentiably, with no `transfer` event in either pass."""
 
     @abstractmethod
     def device_of(self, array: Array) -> Any:
-        """What `device=` takes to make an array beside this one, also under tracing."""
+        """Return the `device=` argument for this array's device, also under tracing."""
 
-    # Differentiation. These nest in one another.
+    # Differentiation. These can be nested.
 
     @abstractmethod
     def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
-        """Run `f`; its pullback may be called once. An output that is not inexact takes None.
+        """Return `f`'s outputs and a single-use pullback, which takes None for an integer output.
 
-        A cotangent reaches the rules as the very array that was given, and `f` sees the memory of
-        the primals, so that layouts and writes show.
+        Neither primals nor cotangents are copied on their way to `f` and its rules, so that their
+        layouts reach that code and its writes can be detected.
         """
 
     def repeatable_vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
-        """As `vjp`, but the pullback may be called many times, each on what the last one left."""
+        """Like `vjp`, but the pullback may be called many times, on the same saved state."""
         return self.vjp(f, primals)
 
     def undifferentiated(self, varying: Arrays, *, inference: bool) -> AbstractContextManager[None]:
-        """Around a plain call of f, where `varying` are the arrays that it is checked by.
+        """Return the context for calling f without differentiating it with respect to `varying`.
 
-        With `inference` f may tell that no gradient will be taken; otherwise it should not.
+        With `inference`, f can detect that no gradient will be taken; otherwise it should not.
         """
         return nullcontext()
 
     def connection(self, output: Array) -> Connection:
-        """Of an inexact output of `vjp`, as far as the framework can tell."""
+        """Return whether gradients flow from an inexact output of `vjp`, if the framework knows."""
         return "connected"
 
     @abstractmethod
     def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
-        """The outputs and their tangents, as the framework gives them."""
+        """Return the outputs and their tangents, as the framework gives them."""
 
     @abstractmethod
     def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
-        """`forward(inputs)`, differentiated by `backward`, which gets zeros for unused outputs."""
+        """Call `forward(inputs)` with the rule `backward`, which gets zeros for unused outputs."""
 
     @abstractmethod
     def vmap(self, f: FlatFunction) -> FlatFunction:
-        """`f` over a new leading axis of every argument."""
+        """Return `f` mapped over a new leading axis of every argument."""
 
     @abstractmethod
     def compile(self, f: FlatFunction) -> FlatFunction:
-        """`f` through the framework's compiler, with every optimisation on."""
+        """Return `f` compiled by the framework, with every optimisation on."""
 
     def stage(self, f: FlatFunction) -> FlatFunction:
-        """A function that behaves as `f` does, but may be cheaper to evaluate and differentiate."""
+        """Return an equivalent of `f` that may be cheaper to evaluate and differentiate."""
         return f
 
     @abstractmethod
     def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
-        """The operations of a forward and a backward pass by the user's line, loop turns too."""
+        """Count the operations of both passes by the user's line, once per loop iteration."""
 
-    # Surroundings
+    # Settings, hooks and errors
 
     @abstractmethod
     def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
-        """Seed the framework, and undo that and any change to its settings afterwards.
+        """Seed the framework inside the block, and restore its random state and settings after.
 
-        `wide` says that 64-bit arrays are in play.
+        `wide` says that the block uses 64-bit arrays.
         """
 
     @abstractmethod
     def hooks(self) -> AbstractContextManager[None]:
-        """While entered, every thread reports its events and rules to `hooking.recorder`."""
+        """Install the hooks, through which every thread reports to `hooking.recorder`."""
 
     def canaries(self) -> Iterable[Canary]:
         """Return a canary for each family of hooks that this device uses, "cpu" included.
@@ -187,24 +187,24 @@ class Backend(ABC):
         """Wait for the work that is queued, so that it is not counted in a later pass."""
 
     def responsible(self) -> tuple[Site | None, Phase | None]:
-        """The user's line that what runs now is down to, and the pass if the framework can tell."""
+        """Return the user's line that caused the running code, and its pass if that is known."""
         return user_site(), None
 
     def operations_run(self) -> int | None:
-        """A running count of operations on a simulated device, in any thread; None if not kept."""
+        """Return how many operations a simulated device has run in all threads, or None."""
         return None
 
     def forget_traces(self) -> None:
-        """Drop what was compiled from the user's code, which has changed since."""
+        """Clear cached traces and compiled programs, because the user's code has changed."""
         return
 
     def release_memory(self) -> None:
-        """Hand cached device memory back, for the other workers that share the GPU."""
+        """Free cached device memory, for the other workers that share the GPU."""
         return
 
     @abstractmethod
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
-        """Whether the framework raised this to refuse mixed devices, or to refuse a read."""
+        """Return the check that an error belongs to: mixed devices, a refused read, or neither."""
 
     def needs_differentiation(self, error: BaseException) -> bool:
         """Whether f raised this only because its arguments were not being differentiated."""

@@ -1,4 +1,4 @@
-"""Facts about dtypes, by name, so that they hold for every backend."""
+"""Helpers for dtypes, which are given by name so that every backend can use them."""
 
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ def is_complex(dtype: str) -> bool:
 
 
 def widest(dtype: str) -> str:
-    """The 64-bit counterpart of an inexact dtype; any other dtype is left alone."""
+    """Return the 64-bit counterpart of an inexact dtype, and any other dtype unchanged."""
     if not is_inexact(dtype):
         return dtype
     return "complex128" if is_complex(dtype) else "float64"
@@ -31,7 +31,7 @@ def epsilon(dtype: str) -> float:
 
 
 def round_to(values: npt.ArrayLike, dtype: str) -> HostArray:
-    """A fresh array of the nearest values that `dtype` holds. bfloat16 is kept in float32."""
+    """Return a new array of the nearest values in `dtype`. bfloat16 is stored as float32."""
     with np.errstate(over="ignore"):
         if dtype != "bfloat16":
             return np.array(values, dtype=dtype, order="C")

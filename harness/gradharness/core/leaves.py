@@ -1,4 +1,4 @@
-"""An array argument before any backend has it: NumPy values, and how to present them."""
+"""An array argument, independent of any backend: its values, dtype, place and memory layout."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,16 +10,16 @@ import numpy.typing as npt
 from gradharness.core.dtypes import HostArray, round_to, widest
 from gradharness.core.names import Domain, Layout, Place
 
-GAP = 77  # Wrong but finite, so that a kernel that reads between the elements stands out.
+GAP = 77  # Fills the memory between strided elements: finite, but plainly wrong if it is read.
 ALIGNED = 64  # An offset, in elements, that no kernel finds misaligned.
 
 
 class View(NamedTuple):
-    """What an array may have besides a dtype and strides. Only some backends have these."""
+    """An array's properties besides dtype and strides. Only some backends have these."""
 
     offset: int = 0  # of the first element in the buffer
     conjugated: bool = False  # The buffer holds the conjugates of the values.
-    weak: bool = False  # It takes the dtype of whatever it meets, as a Python number does.
+    weak: bool = False  # JAX's weak type: it takes the other operand's dtype, as a number does.
 
 
 PLAIN_VIEW = View()
@@ -42,14 +42,14 @@ class Leaf:
         return replace(self, value=round_to(values, self.dtype))
 
     def widened(self) -> Self:
-        """The same point in 64 bits."""
+        """Return the same values in the 64-bit dtype."""
         dtype = widest(self.dtype)
         # A weak array would be narrowed again by any constant of f's.
         view = self.view if dtype == self.dtype else self.view._replace(weak=False)
         return replace(self, dtype=dtype, view=view).holding(self.value)
 
     def memory(self) -> tuple[HostArray, tuple[int, ...]]:
-        """A fresh flat buffer and strides, in elements, that show `value` in this leaf's layout."""
+        """Return a new flat buffer that holds `value` in this layout, and strides in elements."""
         value = self.value
         strides = _strides(value, self.layout)
         if self.layout == "contiguous":

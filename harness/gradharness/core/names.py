@@ -1,4 +1,4 @@
-"""The vocabulary of case files, options and results. It imports nothing heavy."""
+"""The names used in case files, options and results. This must not import NumPy."""
 
 from typing import Literal, TypeAlias, get_args
 

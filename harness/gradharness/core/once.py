@@ -1,4 +1,4 @@
-"""Things that a process must make only once, however many threads ask first."""
+"""A cache that calls its function only once, even if several threads ask at the same time."""
 
 import functools
 import threading
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def once(make: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":
-    """`functools.cache`, but threads that come during the first call wait for its result."""
+    """Like `functools.cache`, but threads that call during the first call wait for its result."""
     lock, made = threading.RLock(), functools.cache(make)
 
     @functools.cache  # so that later calls take no lock

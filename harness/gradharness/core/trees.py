@@ -1,7 +1,7 @@
-"""Containers of arrays: taking them apart and building them again around other arrays.
+"""Flattening nested containers to their arrays, and rebuilding them with other arrays.
 
 optree knows the standard containers and each backend knows its own. Any other object is opened by
-attribute, so that a struct never passes merely because nothing in it was looked at.
+attribute, so that a struct never passes merely because its arrays went unchecked.
 """
 
 import contextlib
@@ -32,11 +32,11 @@ class Node:
     children: dict[Hashable, Any]
     rebuild: Callable[[Sequence[Any]], Any]  # from new children, in the same order
     state: Collection[Hashable] = ()  # keys that are not differentiated, and that f may update
-    is_module: bool = False  # code that may keep things on itself, so every run needs its own copy
+    is_module: bool = False  # It may store state on itself, so every run needs its own copy.
 
 
 class Dialect(Protocol):
-    """What a backend tells this module."""
+    """Recognises a framework's arrays, and opens its own kinds of container."""
 
     def is_array(self, value: object) -> bool: ...
 
@@ -62,7 +62,7 @@ _reused: ContextVar[dict[Node, Any] | None] = ContextVar("reused", default=None)
 
 @contextlib.contextmanager
 def reusing_modules() -> Iterator[Collection[Node]]:
-    """Inside, a module is copied once, around its first arrays. Gives those that have been."""
+    """Rebuild each module only once inside the block. Yield the modules rebuilt so far."""
     built: dict[Node, Any] = {}
     token = _reused.set(built)
     try:
@@ -80,11 +80,12 @@ def _rebuilt(node: Node, children: Sequence[Any]) -> Any:
 
 
 def flatten(tree: Any, dialect: Dialect, path: str = "") -> Flat:
+    """Return the arrays in `tree` with their paths, each of which starts with `path`."""
     arrays: dict[str, Array] = {}
     state: set[str] = set()
     modules: list[Node] = []
-    # Objects being walked or known to hold no array; kept alive, so that their ids stay theirs.
-    closed: dict[int, object] = {}
+    # Objects being walked or known to hold no array. They are kept alive, so no id is reused.
+    skipped: dict[int, object] = {}
 
     def walk(value: Any, path: str, is_state: bool) -> Callable[[Iterator[Array]], Any]:
         if dialect.is_array(value):
@@ -94,16 +95,16 @@ def flatten(tree: Any, dialect: Dialect, path: str = "") -> Flat:
             if is_state:
                 state.add(path)
             return next
-        node = None if id(value) in closed else open_node(value, dialect)
+        node = None if id(value) in skipped else open_node(value, dialect)
         if node is not None:
-            closed[id(value)], before = value, len(arrays) + len(modules)
+            skipped[id(value)], before = value, len(arrays) + len(modules)
             modules.extend([node] if node.is_module else [])
             builders = [
                 walk(child, child_path(path, key), is_state or key in node.state)
                 for key, child in node.children.items()
             ]
             if len(arrays) + len(modules) > before:
-                del closed[id(value)]
+                del skipped[id(value)]
                 return lambda new: _rebuilt(node, [build(new) for build in builders])
         return lambda _: value
 
@@ -118,7 +119,7 @@ def child_path(path: str, key: Hashable) -> str:
 
 
 def open_node(value: Any, dialect: Dialect) -> Node | None:
-    """The children of a container, or None for anything that cannot hold an array."""
+    """Return a container's children, or None for anything that cannot hold an array."""
     if isinstance(value, _OPAQUE):
         return None
     if not optree.tree_is_leaf(value):
@@ -144,10 +145,10 @@ def _open_standard(value: Any) -> Node:
 
 def _open_copy(value: Any, children: dict[Any, Any], assign: Callable[..., None]) -> Node:
     def rebuild(new: Sequence[Any]) -> Any:
-        twin = copy.copy(value)
+        duplicate = copy.copy(value)
         for key, child in zip(children, new, strict=True):
-            assign(twin, key, child)
-        return twin
+            assign(duplicate, key, child)
+        return duplicate
 
     return Node(children, rebuild)
 
