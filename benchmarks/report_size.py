@@ -19,9 +19,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from gradharness.cases.discovery import bundled_cases
-from gradharness.report.publish import publish
 from gradharness.report.storage import load_run
 from gradharness.report.text import explain
+from gradharness.report.writer import publish
 
 RESULTS = 10_000
 LAYOUTS = {  # backends in a row, and one result in how many fails

@@ -4,7 +4,9 @@ import time
 
 import pytest
 
+from gradharness.report.writer import publish
 from tests.project import case
+from tests.report.samples import result, run
 
 HANG_IN_C = "import ctypes, signal; signal.pthread_sigmask(0, [14]); ctypes.PyDLL(None).sleep(300)"
 
@@ -66,13 +68,14 @@ def test_exits_endless_loops_and_changed_settings_harm_no_other_case(project):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_finished_results_outlive_an_interruption(project, how):
+@pytest.mark.parametrize("workers", ["-n0", "--dist=worksteal"])  # Both keep the items' order.
+def test_finished_results_outlive_an_interruption(project, how, workers):
     # A shell's background job ignores Ctrl-C, and so do its children.
     waits = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     waits += "import pathlib, time; pathlib.Path('waiting').touch(); time.sleep(100)"
     project.write("cases/0.yaml", "broken: [")
     project.add(case("first"), case("waits", waits))
-    process = project.start("-m", "gradharness", "run", "--grad-fuzz=0")
+    process = project.start("-m", "gradharness", "run", "--grad-fuzz=0", workers)
     while not (project.root / "waiting").exists():
         assert process.poll() is None, process.communicate()[0]
         time.sleep(0.05)
@@ -126,7 +129,7 @@ def test_a_device_side_assert_or_a_full_gpu_fails_one_case(project):
 
 def test_a_crash_in_the_first_item_leaves_no_earlier_report_standing(project):
     project.add(case("aborts", "import os; os.abort()"))
-    project.write("reports/index.html", "all green")
+    publish(run(result()), project.root / "reports")
     assert project.pytest("--grad-fuzz=0").code != 0
     assert not (project.root / "reports/index.html").exists()
 
@@ -187,8 +190,34 @@ def test_known_does_not_excuse_code_that_dies_as_it_loads(project):
     }
 
 
-def test_native_code_that_exits_with_0_does_not_end_the_run_green(project):
-    project.add(case("fine"), case("stops", "import ctypes; ctypes.CDLL(None).exit(0)"))
-    finished = project.gradharness("run", "--grad-fuzz=0", "--junitxml=junit.xml")
-    assert (finished.code, "a case ended the process" in finished.output) == (1, True)
-    assert not (project.root / "junit.xml").exists()
+EXITS = ["import os; os._exit(0)", "import ctypes; ctypes.CDLL(None).exit(0)"]
+
+
+@pytest.mark.parametrize("ending", [*EXITS, HANG_IN_C])
+def test_the_only_item_cannot_take_the_report_with_it(project, ending):
+    project.add(case("ends", ending, keys="timeout: 1"))
+    finished = project.gradharness("run", "--grad-fuzz=0")
+    assert (finished.code, finished.outcomes) == (1, {"ends[numpy]": "failed"})
+
+
+@pytest.mark.parametrize(
+    ("option", "ending"), [("-n0", EXITS[0]), ("-s", EXITS[1]), ("-n0", ABORT)]
+)
+def test_without_workers_an_ended_process_gives_an_incomplete_report(project, option, ending):
+    project.add(case("fine"), case("ends", ending))
+    finished = project.gradharness("run", "--grad-fuzz=0", option)
+    assert (finished.code, finished.outcomes) == (2, {"fine[numpy]": "passed"})
+    assert "Incomplete" in finished.output
+
+
+def test_a_module_that_crashes_on_import_does_not_restart_workers_for_ever(project):
+    project.add(case("fine"))
+    project.write("test_own.py", f"open('imports', 'a').write('x'); {ABORT}")
+    assert project.pytest("-n1").code != 0
+    assert (project.root / "imports").read_text() == "x" * 5  # xdist's own limit
+
+
+def test_a_run_whose_workers_cannot_start_is_not_green(project):
+    project.add(case("fine"))
+    project.write("conftest.py", "import os\nif 'PYTEST_XDIST_WORKER' in os.environ: os._exit(0)")
+    assert project.gradharness("run").code != 0

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import execnet
 import pytest
 
-from gradharness.plugin import autopsy
+from gradharness.plugin import crash_report
 from tests.project import Project, case
 
 
@@ -63,7 +63,11 @@ def test_nothing_is_sent_to_the_helper_that_fetched_a_stack_once_it_has_gone(mon
     """execnet's proxy dies of that, and all of its workers with it."""
     (tmp_path / "stack").write_text("the stack")
     # It ends late, as on a busy machine.
-    monkeypatch.setattr(autopsy, "_TAKE_FILE", f"{autopsy._TAKE_FILE}import time; time.sleep(1)")
+    monkeypatch.setattr(
+        crash_report,
+        "_READ_AND_DELETE",
+        f"{crash_report._READ_AND_DELETE}import time; time.sleep(1)",
+    )
     group, sent = execnet.Group(), []
 
     def makegateway(_):
@@ -76,6 +80,6 @@ def test_nothing_is_sent_to_the_helper_that_fetched_a_stack_once_it_has_gone(mon
         gateway=SimpleNamespace(spec=execnet.XSpec("popen//via=far")),
         nodemanager=SimpleNamespace(group=SimpleNamespace(makegateway=makegateway)),
     )
-    assert autopsy._last_stack(str(tmp_path / "stack"), node) == "the stack"
+    assert crash_report._last_stack(str(tmp_path / "stack"), node) == "the stack"
     group.terminate(timeout=10)
     assert sent[-1] == execnet.gateway_base.Message.GATEWAY_TERMINATE

@@ -4,7 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
+from gradharness.report.folder import ReportFolder
+from gradharness.report.storage import load_run
+from gradharness.report.writer import ReportWriter, publish
 from tests.project import case
+from tests.report.samples import environment, result, run
 
 LOOP = "return xp.stack([x[i] * 2 for i in range(3)])"
 
@@ -42,7 +46,7 @@ def test_workers_give_the_same_results_as_one_process(project):
     project.add(case("square"), case("loop", LOOP), case("cube", "return x ** 3"))
 
     def without_times(finished):
-        return [result | {"seconds": 0} for result in finished.run["results"]]
+        return [each | {"seconds": 0} for each in finished.run["results"]]
 
     serial = without_times(project.pytest("--grad-fuzz=3"))
     parallel = project.pytest("--grad-fuzz=3", "-n", "2")
@@ -59,9 +63,9 @@ def test_a_shrunk_draw_is_saved_as_a_case_that_fails_by_itself(project):
     assert saved in finished.output
 
     shutil.copy(project.root / saved, project.root / "cases/shrunk.yaml")
-    (result,) = project.pytest("cases/shrunk.yaml", "--grad-fuzz=0").results.values()
-    assert result["checks"]["scalar_index"] == "failed"
-    assert result["leaves"][0]["input"]["shape"] == [5]
+    (shrunk,) = project.pytest("cases/shrunk.yaml", "--grad-fuzz=0").results.values()
+    assert shrunk["checks"]["scalar_index"] == "failed"
+    assert shrunk["leaves"][0]["input"]["shape"] == [5]
 
 
 def test_a_baseline_shows_what_regressed_even_if_it_is_about_to_be_replaced(project):
@@ -101,10 +105,31 @@ def test_cuda_without_a_gpu_fails_and_says_why(project, name):
     assert f"needs a GPU for every selected backend, but {name}" in finished.output
 
 
-def test_an_empty_gradient_is_not_called_verified(project):
-    project.add(case("empty").replace("{n: 3}", "{n: {default: 0, min: 0}}"), case("full"))
+@pytest.mark.parametrize(
+    ("unverified", "said"),
+    [
+        (case("c").replace("[n]", "[0]"), "inconclusive on numpy"),
+        (case("c", "return x * float('nan')"), "the value of f is not finite"),
+        (case("c", keys="requires: [nunpy]"), "did you mean numpy?"),
+    ],
+    ids=["empty", "nan", "misspelt"],
+)
+def test_an_unverified_case_fails_beside_tests_that_pass(project, unverified, said):
+    project.add(case("good"), unverified)
+    project.write("test_own.py", "def test_own(): pass")
     finished = project.pytest("--grad-fuzz=0")
-    assert "Passed: 1 item verified, 1 item with an empty gradient, unchecked" in finished.output
+    assert finished.code == 1
+    assert "1 failed, 2 passed" in finished.output
+    assert said in finished.output
+    assert project.gradharness("report", "reports").code == 1
+
+
+def test_undecided_fuzzing_fails_only_a_strict_run(project):
+    project.add(case("good"), case("nan", "return x * float('nan')"))
+    selection = "--grad-fuzz=2", "-k", "numpy-fuzz"
+    finished = project.pytest(*selection)
+    assert (finished.code, "(1 inconclusive, 1 passed)" in finished.output) == (0, True)
+    assert project.pytest(*selection, "--grad-strict").code == 1
 
 
 def test_a_merge_passes_only_with_every_shard_even_an_empty_one(project):
@@ -172,11 +197,14 @@ def test_an_item_that_a_marker_skips_is_in_the_report(project):
     assert "1 passed, 1 skipped" in finished.output
 
 
-def test_a_dry_run_leaves_the_last_report(project):
+@pytest.mark.parametrize("option", ["--setup-plan", "--fixtures", "-ktest_own", "test_broken.py"])
+def test_a_run_without_cases_leaves_the_last_report(project, option):
     project.add(case("square"))
-    project.write("reports/index.html", "the last report")
-    assert project.pytest("--setup-plan").code == 0
-    assert (project.root / "reports/index.html").read_text() == "the last report"
+    project.write("test_own.py", "def test_own(): pass")
+    if option.endswith(".py"):
+        project.write(option, "import nope")
+    publish(last := run(result()), project.root / "reports")
+    assert load_run(project.pytest(option).report) == last
 
 
 @pytest.mark.parametrize("how", ["-n0", "-n1", "--grad-shard=1/1"])
@@ -185,3 +213,72 @@ def test_a_report_folder_that_cannot_be_made_is_a_usage_error(project, how):
     finished = project.pytest("--grad-report=pytest.ini", how)
     assert (finished.code, "--grad-report: cannot write to" in finished.output) == (4, True)
     assert "INTERNALERROR" not in finished.output
+
+
+@pytest.mark.parametrize("command", [["run"], ["fuzz", "cases"]])
+def test_a_run_stops_before_it_would_replace_the_users_files(project, command):
+    project.add(case("square", "open('ran', 'w'); return x"))
+    project.write("reports/index.html", "mine")
+    finished = project.gradharness(*command)
+    assert finished.code == 4
+    assert "index.html, which gradharness did not write" in finished.output
+    assert "--grad-report" in finished.output
+    assert {path.name: path.read_text() for path in finished.report.iterdir()} == {
+        "index.html": "mine"
+    }
+    assert not (project.root / "ran").exists()
+
+
+def test_a_folder_in_use_refuses_cases_but_not_other_tests(project):
+    project.add(case("square"))
+    project.write("test_own.py", "def test_own(): pass")
+    with ReportWriter(ReportFolder(project.root / "reports")) as writer:
+        writer.start_run(environment())
+        for refused in (project.pytest(), project.gradharness("run", "-n0")):
+            assert (refused.code, "another run is writing" in refused.output) == (4, True)
+        assert project.pytest("-k", "test_own").code == 0
+        assert [path.name for path in refused.report.glob("[!.]*")] == ["journal.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "workers"),
+    [
+        ("test_own.py", "import nope", "-n0"),
+        ("test_own.py", "import nope", "-n1"),
+        ("test_own.py", "import os; os.abort()", "-n0"),
+        ("conftest.py", "import nope", "-n0"),
+        ("conftest.py", "import os; os.abort()", "-n0"),
+    ],
+)
+def test_a_run_that_dies_in_collection_leaves_no_green_report(project, file, text, workers):
+    project.add(case("square"))
+    publish(run(result()), project.root / "reports")
+    project.write(file, text)
+    finished = project.pytest("--grad-fuzz=0", workers)
+    assert finished.code != 0
+    assert not any("Passed" in path.read_text() for path in finished.report.glob("[!.]*"))
+    assert project.gradharness("report", "reports").code != 0
+
+
+def test_failures_reach_the_terminal_when_the_disk_is_full(project):
+    project.add(*(case(f"loop{i}", LOOP) for i in range(3)))
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    project.write("conftest.py", limit)
+    finished = project.gradharness("run", "--grad-fuzz=0", "-p", "no:cacheprovider")
+    assert finished.code == 4
+    assert finished.output.count("scalar_index: forward pass") == 3
+    for name in ("journal.jsonl", "results.json", "index.html"):
+        assert f"cannot write {finished.report / name}: File too large" in finished.output
+    assert "INTERNALERROR" not in finished.output
+
+
+def test_a_cache_folder_that_cannot_be_made_stops_nothing(project):
+    project.add(case("square"))
+    assert project.pytest("--grad-fuzz=0", "-o", "cache_dir=pytest.ini/cache").code == 0
+
+
+def test_only_the_ends_of_a_long_output_are_shown(project):
+    project.add(case("loud", LOOP, setup="print('first', 'x' * 10**6, 'last')\n"))
+    finished = project.pytest("--grad-fuzz=0")
+    assert len(finished.output) < 20_000
+    assert all(word in finished.output for word in ("first x", "characters left out", "x last"))

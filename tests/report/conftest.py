@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from gradharness.report.publish import publish
+from gradharness.report.writer import publish
 
 
 @pytest.fixture(scope="module")

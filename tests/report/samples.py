@@ -1,6 +1,11 @@
 """Hand-made results for the report's tests."""
 
+from pathlib import Path
+
 from gradharness.core.results import CaseInfo, Environment, Finding, Result, Run
+
+# Written by commit f7ec12a, with the page cut short. Do not regenerate these.
+RELEASED = Path(__file__).parent / "released"
 
 CASE_TEXT = """\
 title: A square

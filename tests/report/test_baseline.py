@@ -15,6 +15,8 @@ def kinds(now, before):
         ("failed", "failed", []),
         ("passed", "failed", ["regressed"]),
         ("inconclusive", "failed", ["regressed"]),
+        ("passed", "inconclusive", ["regressed"]),
+        ("inconclusive", "inconclusive", []),
         ("failed", "passed", ["fixed"]),
         ("known", "fixed", ["fixed"]),
         ("known", "failed", ["changed"]),

@@ -2,12 +2,12 @@ import pytest
 
 from gradharness.cli.main import main
 from gradharness.core.results import Shard
-from gradharness.report.journal import Journal
+from gradharness.report.folder import ReportFolder
 from gradharness.report.matrix import Column, address, lay_out, spokesman
 from gradharness.report.merge import merge
-from gradharness.report.publish import publish
 from gradharness.report.storage import load_run
 from gradharness.report.verdict import verdict_of
+from gradharness.report.writer import ReportWriter, publish
 from tests.report.samples import case_info, environment, result, run
 
 GPU = environment(gpu="NVIDIA H100")
@@ -106,10 +106,10 @@ def test_the_command_merges_without_writing_over_an_input(tmp_path, monkeypatch,
 
 
 def test_the_command_reports_a_killed_run_as_incomplete(tmp_path, capsys):
-    journal = Journal(tmp_path, environment())
-    journal.add(result(), case_info())
+    with ReportWriter(ReportFolder(tmp_path)) as writer:
+        writer.start_run(environment())
+        writer.add_result(result(), case_info())
     assert main(["report", str(tmp_path)]) == 2
-    journal.close()
     assert "Incomplete" in capsys.readouterr().out
     assert load_run(tmp_path) == run(result(), complete=False)
 

@@ -15,6 +15,7 @@ from gradharness.core.results import (
     LeafReport,
     Remark,
 )
+from gradharness.report.text import explain
 from tests.report.samples import GUILTY_LINE, case_info, environment, result, run
 
 FILE = "cases/wrong.yaml"
@@ -46,7 +47,7 @@ RUN = run(
     result("good"),
     result("good", kind="bug", bug="loop", failing=["scalar_index"]),
     result("old", outcome="known"),
-    result("undecided", outcome="inconclusive", reason="a kink"),
+    result("undecided", outcome="inconclusive", kind="fuzz", reason="a kink"),
     result("undecided", "cupy", "skipped", device="none", reason="cupy is not installed"),
     WRONG,
     result("wrong", outcome="failed", kind="fuzz", fuzz=FUZZ),
@@ -90,7 +91,7 @@ def test_outcomes_and_simulation_differ_in_words_not_only_in_colour(visit):
         "good[jax]@cuda": "✓ passed",
         "good[torch]@sim": "✓ passed sim bug ✓",
         "old[torch]@sim": "▲ known sim gradient",
-        "undecided[torch]@sim": "? inconclusive sim",
+        "undecided[torch-fuzz]@sim": "? inconclusive sim fuzz ?",
         "undecided[cupy]@none": "∅ skipped",
     }
     assert {key: " ".join(cell(page, key).inner_text().split()) for key in expected} == expected
@@ -240,3 +241,17 @@ def test_users_text_stays_text(visit):
 
 def test_an_empty_run_says_so(visit):
     assert visit(run()).locator("h1").inner_text() == "Nothing was verified"
+
+
+def test_a_fault_of_gradharness_is_not_put_at_the_users_line(visit):
+    found = Finding("error", "forward", "no hook", FILE, GUILTY_LINE, "x[0] * x", fault="harness")
+    ours = result("wrong", outcome="failed", failing=["error"], findings=[found])
+    page = visit(run(ours), fragment="#result=wrong[torch]@sim")
+    detail = page.locator("#detail article").inner_text()
+    overview = page.locator("#overview .finding").text_content()
+    for text in (explain(ours), detail, overview):
+        assert "gradharness" in text
+        assert not any(part in text for part in ("mend the line", FILE, "x[0] * x"))
+    assert page.locator("#detail mark").count() == 0
+    assert "not in your code" in detail
+    assert "not in your code" in explain(ours)

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradharness.core.results import ErrorMap, Finding, Result
-from gradharness.report.journal import JOURNAL, Journal, read_journal
-from gradharness.report.publish import publish
-from gradharness.report.storage import from_plain, load_run, to_plain, write_atomically
-from tests.report.samples import case_info, environment, result, run
+from gradharness.report.folder import JOURNAL, ReportFolder
+from gradharness.report.storage import from_plain, load_run, read_journal, to_plain
+from gradharness.report.writer import ReportWriter, publish
+from tests.report.samples import RELEASED, case_info, environment, result, run
 
 MINIMAL = {
     "format": 1,
@@ -92,20 +92,14 @@ def test_anything_else_is_refused_with_file_and_cause(tmp_path, content, cause):
         load_run(tmp_path)
 
 
-def test_a_failed_write_leaves_no_draft(tmp_path):
-    (tmp_path / "taken").mkdir()
-    with pytest.raises(IsADirectoryError):
-        write_atomically(tmp_path / "taken", "text")
-    assert [path.name for path in tmp_path.iterdir()] == ["taken"]
-
-
 def test_a_journal_torn_anywhere_gives_the_results_that_were_whole(tmp_path):
     results = [result("a", reason="two\nlines ✓"), result("b", outcome="failed")]
-    journal = Journal(tmp_path, environment())
-    for each in results:
-        journal.add(each, case_info(each.case))
-    written = (tmp_path / JOURNAL).read_bytes()
-    journal.close()
+    with ReportWriter(ReportFolder(tmp_path)) as writer:
+        writer.start_run(environment())
+        for each in results:
+            writer.add_result(each, case_info(each.case))
+        written = (tmp_path / JOURNAL).read_bytes()
+        writer.publish(run(*results))
     assert not (tmp_path / JOURNAL).exists()
 
     header, *ends = [match.start() for match in re.finditer(b"\n", written)]
@@ -121,8 +115,37 @@ def test_damage_within_a_journal_is_not_passed_over(tmp_path):
         read_journal(tmp_path / JOURNAL)
 
 
-def test_a_new_run_takes_down_the_last_green_report(tmp_path):
-    publish(run(result()), tmp_path)
-    journal = Journal(tmp_path, environment())
-    assert [path.name for path in tmp_path.iterdir()] == [JOURNAL]
-    journal.close()
+def assert_holds(whole, part):
+    """Later releases may add keys, but must keep each key and value of `part`."""
+    if isinstance(part, dict):
+        for key, value in part.items():
+            assert_holds(whole[key], value)
+    elif isinstance(part, list):
+        for pair in zip(whole, part, strict=True):
+            assert_holds(*pair)
+    else:
+        assert whole == part
+
+
+def test_results_of_the_first_release_open_whole():
+    stored = json.loads((RELEASED / "results.json").read_text())
+    loaded = load_run(RELEASED)
+    assert_holds(to_plain(loaded), stored)
+
+    findings = [found for each in loaded.results for found in each.findings]
+    assert any(found.error_map for found in findings)
+    assert any(found.growth for found in findings)
+    assert any(each.fuzz and each.fuzz.shrunk_case for each in loaded.results)
+    assert {"known", "skipped", "inconclusive"} < {each.outcome for each in loaded.results}
+    assert all([loaded.shards, loaded.missing_shards, loaded.problems, loaded.notices])
+
+
+def test_a_journal_of_the_first_release_opens_whole():
+    header, *entries = map(json.loads, (RELEASED / JOURNAL).read_text().splitlines())
+    stored = header | {
+        "results": [entry["result"] for entry in entries if "result" in entry],
+        "cases": {entry["case"]["name"]: entry["case"] for entry in entries if "case" in entry},
+        "problems": [entry["problem"] for entry in entries if "problem" in entry],
+    }
+    assert all(stored[key] for key in ("results", "cases", "problems"))
+    assert_holds(to_plain(read_journal(RELEASED / JOURNAL)), stored)

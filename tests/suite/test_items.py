@@ -1,9 +1,13 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 
 from gradharness.backends import get_backend
 from gradharness.cases.loading import load_file
+from gradharness.report.verdict import fails_run
 from gradharness.suite.items import items_of, run_item
+from gradharness.suite.requirements import _is_typo
 from gradharness.suite.settings import Settings
 from tests.project import case
 
@@ -17,7 +21,7 @@ def result_of(tmp_path):
         (loaded,) = load_file(tmp_path / "case.yaml")
         settings = Settings(**settings)
         (item,) = (item for item in items_of(loaded, settings) if item.kind == kind)
-        return run_item(item, get_backend("numpy", settings.device), settings)
+        return run_item(item, get_backend(item.backend, settings.device), settings)
 
     return run
 
@@ -147,3 +151,85 @@ def test_a_known_error_does_not_excuse_a_disarmed_guard(result_of, monkeypatch):
     monkeypatch.setattr("gradharness.hooking.recorder.listeners", list)
     result = result_of(case("c", keys="known: [{check: error, reason: upstream}]"))
     assert (result.outcome, "did not fire" in result.findings[0].message) == ("failed", True)
+
+
+NAN = "return x * float('nan')"
+
+
+@pytest.mark.parametrize(
+    ("body", "checks", "outcome"),
+    [
+        (NAN, "[gradient, finite, value]", "known"),
+        (NAN, "scalar_index", "inconclusive"),
+        ("return xp.sqrt(x * 0)", "finite", "known"),
+        (f"{NAN} * x[0]", "scalar_index", "failed"),
+    ],
+)
+def test_known_excuses_an_inconclusive_check_only_by_name(result_of, body, checks, outcome):
+    result = result_of(case("c", body, keys=f"known: [{{check: {checks}, reason: why}}]"))
+    assert result.checks["gradient"] == "inconclusive"
+    assert (result.outcome, fails_run(result)) == (outcome, outcome != "known")
+
+
+def rule(value, factor):
+    setup = f"""\
+        from gradharness import custom_vjp
+        g = custom_vjp(lambda x: {value})
+        g.backward(lambda cotangent, x: {factor} * x * cotangent)
+        """
+    return case("c", "return g(x)", setup=setup)
+
+
+@pytest.mark.parametrize("value", ["x * x", "xp.sum(x * x)"])
+def test_an_empty_example_passes_only_if_its_gradient_is_right_at_another_size(result_of, value):
+    for factor, outcome in ((2, "passed"), (99, "failed")):
+        result = result_of(rule(value, factor).replace("{n: 3}", "{n: 0}"), strict=True)
+        assert (result.outcome, "also run with n=2" in result.reason) == (outcome, True)
+    assert result_of(rule(value, 99).replace("[n]", "[0]")).outcome == "inconclusive"
+
+
+def test_a_case_that_shrank_to_size_0_passes_once_it_is_fixed(result_of):
+    text = case("c", "assert x.shape[0]; return x * x").replace("3}", "{default: 3, min: 0}}")
+    shrunk = result_of(text, "fuzz").fuzz.shrunk_case
+    assert result_of(shrunk).outcome == "failed"
+    fixed = result_of(shrunk.replace("assert x.shape[0]; ", ""))
+    assert (fixed.outcome, fixed.checks["gradient"]) == ("passed", "passed")
+
+
+@pytest.mark.parametrize(
+    ("text", "if_strict"),
+    [
+        (case("c", "return x.to_sparse().to_dense()", backends="torch"), "failed"),
+        (case("c", backends="torch", keys="requires: cuda"), "skipped"),
+        (case("c").replace("[n]", "[n], dtype: bfloat16"), "skipped"),
+    ],
+    ids=["limit of sim", "requires", "limit of numpy"],
+)
+def test_strict_fails_what_a_limit_of_sim_skipped(result_of, text, if_strict):
+    assert result_of(text, device="sim").outcome == "skipped"
+    assert result_of(text, device="sim", strict=True).outcome == if_strict
+
+
+@pytest.mark.parametrize(
+    ("names", "meant"),
+    [
+        *((typo, "numpy") for typo in ("nunpy", "NumPy", "nupmy", "numy", "numppy")),
+        ("jxa", "jax"),
+        ("jaxx", "jax"),
+        ("pytorch", "torch"),
+        ("cuad", "cuda"),
+        ("numpy.linagl", "numpy.linalg"),
+        ("nunpy.linalg", "numpy"),
+        ("cuda, no_such_package, nunpy", "numpy"),
+    ],
+)
+def test_a_misspelt_requirement_fails_at_its_line(result_of, names, meant):
+    (found,) = result_of(case("c", keys=f"requires: [{names}]")).findings
+    assert (found.line, found.message.endswith(f"did you mean {meant}?")) == (9, True)
+
+
+def test_a_real_package_is_no_typo_of_another():
+    names = "numpy cupy numba sympy scipy jumpy numpyro jax flax rax optax torch torchx cupyx timm"
+    names = [*names.split(), "flash_attn_2", "flash_attn_3", "triton", "chex", "einx", "einops"]
+    confused = [(word, name) for word, name in permutations(names, 2) if _is_typo(word, name)]
+    assert confused == []

@@ -1,10 +1,10 @@
-"""The pytest plugin. It stays inert, and light, until a project names its case folders.
+"""The pytest plugin. It does nothing, and imports little, until a project names its case folders.
 
 PYTEST_DONT_REWRITE: `gradharness run` imports this before pytest starts, which pytest warns of.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 import pytest
@@ -13,7 +13,7 @@ from gradharness.plugin import options
 
 
 class _WithoutRewriting:
-    """pytest would recompile all of our modules for their asserts, ignoring their bytecode."""
+    """Imports our modules from their bytecode. pytest would recompile them to rewrite asserts."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
         return PathFinder.find_spec(name, path) if name.startswith("gradharness.") else None
@@ -21,6 +21,24 @@ class _WithoutRewriting:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.declare(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """Hide the last report while conftest.py loads, in case the run dies there."""
+    option = early_config.known_args_namespace
+    if not options.may_run_cases(early_config, option):
+        return (yield)
+
+    from gradharness.report.folder import ReportFolder
+
+    folder = ReportFolder(options.report_dir(early_config, option))
+    folder.hide_report()
+    try:
+        yield
+        folder.restore_report()
+    finally:
+        folder.release()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -32,15 +50,15 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(lambda: sys.meta_path.remove(finder))
 
     from gradharness.plugin.collection import Collection
+    from gradharness.plugin.items import Running
     from gradharness.plugin.reporting import Reporting
-    from gradharness.plugin.running import Running
+    from gradharness.suite.worker_resources import take_share
 
     config.addinivalue_line("markers", "grad_case: an item of a gradharness case file")
     config.pluginmanager.register(Collection(config), "gradharness-collection")
     config.pluginmanager.register(Running(config), "gradharness-running")
-    if not (hasattr(config, "workerinput") or config.getoption("setuponly", False)):
+    if worker := getattr(config, "workerinput", None):
+        number = "".join(filter(str.isdecimal, worker["workerid"]))
+        take_share(int(number or 0), worker["workercount"])
+    elif not options.is_dry_run(config.option):
         config.pluginmanager.register(Reporting(config), "gradharness-reporting")
-    if config.pluginmanager.has_plugin("xdist"):
-        from gradharness.plugin.workers import Workers
-
-        config.pluginmanager.register(Workers(config), "gradharness-workers")

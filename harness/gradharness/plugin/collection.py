@@ -1,8 +1,10 @@
-"""Which files are cases, and which of their items a run takes."""
+"""Collecting case files, and selecting their items by name, backend and shard."""
 
 import difflib
+import hashlib
 import os
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,11 @@ from gradharness.cases.discovery import (
 )
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import Catalogue
-from gradharness.plugin import options, sharding
-from gradharness.plugin.loading import collector_paused
-from gradharness.plugin.nodes import BrokenCase, CaseItem
+from gradharness.plugin import options
+from gradharness.plugin.items import BrokenCase, CaseItem, gc_paused
 from gradharness.suite.items import items_of
+
+SHARD_DIGEST = pytest.StashKey[str]()  # of the list of tests that was split into shards
 
 
 class Collection:
@@ -29,6 +32,7 @@ class Collection:
         self._config = config
         self._catalogue = Catalogue()
         self._folders = options.case_folders(config)
+        self._report_dir = options.report_dir(config, config.option)
         self._entered_for_cases: set[Path] = set()
         if missing := [folder for folder in self._folders if not folder.exists()]:
             raise pytest.UsageError(f"`grad_cases` names {missing[0]}, which does not exist")
@@ -51,27 +55,27 @@ class Collection:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
-        """Before the wait, and also with -q, which hides pytest's header."""
+        """Print the notice before collection starts, even with -q, which hides pytest's header."""
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if self._notice and terminal and not hasattr(self._config, "workerinput"):
             terminal.write_line(self._notice, yellow=True)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        with collector_paused():
+        with gc_paused(self._config):
             return (yield)
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         config, path = self._config, collection_path
         # `gradharness run` takes no Python tests, nor the shrunk cases of earlier runs.
-        if config.option.grad_run and (path.suffix == ".py" or path == options.report_dir(config)):
+        if config.option.grad_run and (path.suffix == ".py" or path == self._report_dir):
             return True
         holds_cases = any(folder.is_relative_to(path) for folder in self._folders)
-        shut = not self._entered_for_cases.isdisjoint(path.parents)
-        if shut and not (holds_cases or self._in_case_folder(path)):
+        only_for_cases = not self._entered_for_cases.isdisjoint(path.parents)
+        if only_for_cases and not (holds_cases or self._in_case_folder(path)):
             return True
-        # pytest passes over `dist` and `build` in silence, yet cases may lie in either.
-        if not _passed_over(path, config.getini("norecursedirs")):
+        # pytest silently skips folders such as `dist` and `build`, which may hold cases.
+        if not _matches_norecursedirs(path, config.getini("norecursedirs")):
             return None
         if self._in_case_folder(path):
             return False if holds_cases or may_hold_cases(path) else None
@@ -108,7 +112,7 @@ class Collection:
             # What was asked for may be in a file that cannot be read; say so, not "no tests ran".
             items += broken
         elif self._config.option.grad_shard:
-            self._keep(items, sharding.deal(self._config, items))
+            self._keep(items, self._shard(items))
 
     def _check_case_names(self, broken: list[BrokenCase]) -> None:
         for name in self._config.option.grad_case or ():
@@ -125,14 +129,26 @@ class Collection:
         item = node.item
         return (not names or item.case.name in names) and (not backends or item.backend in backends)
 
+    def _shard(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        """Return this shard's items. Whole cases go to each in turn, so all get every backend."""
+        part, parts = self._config.option.grad_shard
+        keys = [n.item.case.name if isinstance(n, CaseItem) else n.nodeid for n in items]
+        # Sorted, since `--ff` or another plugin may order the items differently on each machine.
+        units = sorted(set(keys))
+        digest = hashlib.sha256(ascii(units).encode()).hexdigest()[:12]
+        self._config.stash[SHARD_DIGEST] = digest
+        getattr(self._config, "workeroutput", {})["grad_shard_digest"] = digest
+        ours = set(units[part - 1 :: parts])
+        return [node for node, key in zip(items, keys, strict=True) if key in ours]
+
     def _keep(self, items: list[pytest.Item], kept: list[pytest.Item]) -> None:
         if len(kept) < len(items):
             self._config.hook.pytest_deselected(items=list(set(items) - set(kept)))
             items[:] = kept
 
 
-def _passed_over(path: Path, globs: list[str]) -> bool:
-    """As pytest reads `norecursedirs`: a pattern with a slash is for the end of the whole path."""
+def _matches_norecursedirs(path: Path, globs: list[str]) -> bool:
+    """Match as pytest does: a pattern with a slash applies to the end of the whole path."""
     return any(
         fnmatch(str(path), f"*{os.sep}{glob}") if "/" in glob else fnmatch(path.name, glob)
         for glob in globs
@@ -150,16 +166,15 @@ class CaseFile(pytest.File):
 
     def collect(self) -> Iterator[pytest.Item]:
         self.add_marker("grad_case")
-        config = self.config
-        cache = config.cache.mkdir("gradharness") if hasattr(config, "cache") else None
+        config, cache = self.config, None
+        with suppress(OSError):  # The cache only saves time.
+            cache = config.cache.mkdir("gradharness") if hasattr(config, "cache") else None
         settings = options.settings(config)
         for entry in self._catalogue.load(self.path, cache):
             if isinstance(entry, CaseError):
                 yield BrokenCase.from_parent(self, name=f"line-{entry.line}", error=entry)
                 continue
             for item in items_of(entry, settings):
-                yield CaseItem.from_parent(self, **self._named(item.name), item=item)
-
-    def _named(self, name: str) -> dict[str, str]:
-        """With its id spelt out: one that pytest 9.2 derives is not found again by `--lf`."""
-        return {"name": name, "nodeid": f"{self.nodeid}::{name}"}
+                # `--lf` does not find an id again that pytest 9.2 derived itself.
+                nodeid = f"{self.nodeid}::{item.name}"
+                yield CaseItem.from_parent(self, name=item.name, nodeid=nodeid, item=item)

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from gradharness.cases.discovery import is_case_file
 from gradharness.core.names import BACKENDS, DEVICE_CHOICES
 from gradharness.suite.settings import Settings
 
@@ -49,7 +50,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "fuzz": {"type": _count, "metavar": "N", "help": "draws for each fuzz item; 0 for none"},
     "seed": {"type": _count, "metavar": "N", "help": "the seed of all draws (default: 0)"},
     "report": {"metavar": "DIR", "help": "where the report goes (default: reports)"},
-    "strict": {"action": "store_true", "help": "ignore `known`, and fail on inconclusive"},
+    "strict": {
+        "action": "store_true",
+        "help": "ignore `known`; fail undecided fuzzing, and cases that `sim` cannot run",
+    },
     "baseline": {"metavar": "FILE", "help": "an earlier results.json to compare with"},
     "shard": {"type": _shard, "metavar": "K/N", "help": "run the Kth of N parts of the cases"},
     "slow": {"action": "store_true", "help": "also run the cases marked `slow`"},
@@ -76,12 +80,12 @@ def settings(config: pytest.Config) -> Settings:
 
 
 def case_folders(config: pytest.Config) -> list[Path]:
-    """With no `..` left, as pytest's own paths have none."""
+    """Return the `grad_cases` folders, with `..` resolved as in pytest's own paths."""
     return [Path(os.path.normpath(folder)) for folder in config.getini("grad_cases")]
 
 
 def refuse_if_given(config: pytest.Config) -> None:
-    """Someone who passes our options expects cases to run; going on would be green without any."""
+    """Raise if a --grad option was given, since the run would pass without running any case."""
     for name in OPTIONS:
         if config.getoption(f"--grad-{name}") is not None:
             raise pytest.UsageError(
@@ -92,6 +96,24 @@ def refuse_if_given(config: pytest.Config) -> None:
             )
 
 
-def report_dir(config: pytest.Config) -> Path:
-    given = config.option.grad_report
+def report_dir(config: pytest.Config, option: argparse.Namespace) -> Path:
+    """Return the report folder. `option` is `config.option`, or what has been parsed so far."""
+    given = option.grad_report
     return config.invocation_params.dir / given if given else config.rootpath / "reports"
+
+
+def is_dry_run(option: argparse.Namespace) -> bool:
+    return any(getattr(option, name, False) for name in ("collectonly", "setuponly", "setupplan"))
+
+
+def may_run_cases(config: pytest.Config, option: argparse.Namespace) -> bool:
+    """Return whether the paths on the command line can include a case."""
+    if is_dry_run(option):
+        return False
+    here, folders = config.invocation_params.dir, case_folders(config)
+    paths = [Path(os.path.normpath(here / arg.partition("::")[0])) for arg in option.file_or_dir]
+    return option.grad_run or any(
+        is_case_file(path) or path.is_relative_to(folder) or folder.is_relative_to(path)
+        for folder in folders
+        for path in paths or [folder]
+    )

@@ -1,6 +1,8 @@
 """In the controlling process: gathering results, writing the report, and the run's verdict."""
 
+import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,170 +11,204 @@ from typing import Any
 import pytest
 
 from gradharness.cases.discovery import is_case_file, shown_path
-from gradharness.core.results import CaseInfo, Environment, Result, Run
-from gradharness.plugin import messages, options, sharding
-from gradharness.plugin.autopsy import post_mortem
+from gradharness.core.results import CaseInfo, Environment, Result, Run, Shard
+from gradharness.plugin import messages, options
+from gradharness.plugin.collection import SHARD_DIGEST
+from gradharness.plugin.crash_report import crash_result
 from gradharness.plugin.messages import Message
 from gradharness.report.baseline import compare
 from gradharness.report.environment import describe_environment
-from gradharness.report.journal import Journal
-from gradharness.report.paths import with_shrunk_case_saved
-from gradharness.report.publish import publish
-from gradharness.report.storage import PAGE, load_run
+from gradharness.report.folder import PAGE, ReportFolder
+from gradharness.report.storage import load_run
 from gradharness.report.verdict import verdict_of
+from gradharness.report.writer import ReportWriter
+from gradharness.suite.settings import Settings
 
-_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _SKIP_REASONS_SHOWN = 8
 
 
 class Reporting:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._directory = options.report_dir(config)
-        self._is_shard = config.option.grad_shard is not None
+        self._folder = ReportFolder(options.report_dir(config, config.option))
         self._baseline = _load_baseline(config)
-        self._environment: Environment | None = None
-        self._journal: Journal | None = None
+        self._writer: ReportWriter | None = None  # None in a run that has no case
+        self._worker_environment: Environment | None = None
         self._results: list[Result] = []
         self._cases: dict[str, CaseInfo] = {}
         self._problems: list[str] = []
-        self._should_it_die: dict[str, Message] = {}
+        self._placeholders: dict[str, Message] = {}  # of the items that are running
+        self._unfinished: set[str] | None = None  # None until the tests have been collected
+        self._rerun: set[str] = set()
         self._other_tests_passed = False
-        self._items_ended = 0
         self._run: Run | None = None
+        config.add_cleanup(self._folder.release)
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        """Even a shard with no case writes a report, which tells a merge that it is not lost."""
-        if self._is_shard and not self._config.option.collectonly:
-            self._start_journal()
+        if options.may_run_cases(self._config, self._config.option):
+            self._folder.hide_report()
 
-    def pytest_runtest_logstart(self, nodeid: str) -> None:
-        """Before the first case can crash, and leave an earlier run's report to stand for it."""
-        if self._journal is None and is_case_file(Path(nodeid.partition("::")[0])):
-            self._start_journal()
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:  # It may hide cases.
+            self._add_problem(f"{report.nodeid or '.'} could not be collected")
 
-    def _start_journal(self) -> None:
-        try:
-            self._journal = Journal(self._directory, self._own_environment)
-        except OSError as error:
-            cause = f"--grad-report: cannot write to {self._directory}: {error.strerror}"
-            pytest.exit(cause, pytest.ExitCode.USAGE_ERROR)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if not self._config.pluginmanager.has_plugin("dsession"):  # xdist's controller
+            self.pytest_xdist_node_collection_finished([item.nodeid for item in session.items])
 
-    def pytest_runtest_logfinish(self) -> None:
-        self._items_ended += 1
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        """Start the report, or put the last one back if no case was selected."""
+        if self._unfinished is not None:
+            return
+        self._unfinished = set(ids)
+        has_cases = any(is_case_file(Path(nodeid.partition("::")[0])) for nodeid in ids)
+        # A shard with no case writes a report too, so that a merge knows that it ran.
+        if has_cases or self._config.option.grad_shard:
+            try:
+                self._writer = ReportWriter(self._folder)
+            except ValueError as refusal:
+                raise pytest.UsageError(str(refusal)) from None
+            self._config.add_cleanup(self._writer.close)
+            self._writer.start_run(self._own_environment)
+            for problem in self._problems:
+                self._writer.add_problem(problem)
+        elif not self._problems:
+            self._folder.restore_report()
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        (self._unfinished or set()).discard(nodeid)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         problem, message = messages.receive_problem(report), messages.receive(report)
-        if self._is_shard and report.failed and message is None:
-            problem = problem or f"{report.nodeid} failed"  # A merge answers for every test.
+        if str(report.outcome) == "rerun":  # pytest-rerunfailures: only the last attempt counts.
+            self._rerun.add(report.nodeid)
+            return
+        if self._config.option.grad_shard and report.failed and message is None:
+            problem = problem or f"{report.nodeid} failed"  # A merge must cover every test.
         if problem is not None:
-            self._problems.append(problem)
-            if self._journal is not None:
-                self._journal.add_problem(problem)
-        if message is None:
+            self._add_problem(problem)
+        if message is None or self._writer is None:
             self._other_tests_passed |= report.when == "call" and report.passed
             return
-        self._environment = self._environment or message.environment
+        self._worker_environment = self._worker_environment or message.environment
         if report.when == "setup" and not report.skipped:
-            self._should_it_die[report.nodeid] = message
+            self._placeholders[report.nodeid] = message
             return
-        self._should_it_die.pop(report.nodeid, None)
-        result = with_shrunk_case_saved(
-            message.result, self._directory, self._config.invocation_params.dir
-        )
-        messages.show(report, result, message.case)
+        self._placeholders.pop(report.nodeid, None)
+        result = self._writer.save_shrunk_case(message.result, self._config.invocation_params.dir)
+        messages.set_outcome(report, result, message.case)
         self._results.append(result)
         self._cases[message.case.name] = message.case
-        if self._journal is not None:
-            self._journal.add(result, message.case)
+        self._writer.add_result(result, message.case)
 
-    @pytest.hookimpl(optionalhook=True)
+    def _add_problem(self, problem: str) -> None:
+        if problem not in self._problems:
+            self._problems.append(problem)
+            if self._writer is not None:
+                self._writer.add_problem(problem)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
-        self._items_ended += 1
-        if (message := self._should_it_die.get(crashitem)) is None:
+        self.pytest_runtest_logfinish(crashitem)
+        if (message := self._placeholders.pop(crashitem, None)) is None:
             messages.attach_problem(report, f"{crashitem}: its worker died")
             return
-        if message.autopsy is not None:
-            result = post_mortem(message.result, message.case, message.autopsy, report.node)
-            message = replace(message, result=result)
+        # xdist gives up after a few crashes. Each case may crash, so these do not count.
+        dsession: Any = self._config.pluginmanager.get_plugin("dsession")
+        if self._config.option.maxworkerrestart is None and dsession._max_worker_restart:
+            dsession._max_worker_restart += 1
+        message = replace(message, result=crash_result(message, report.node))
         report.when = "call"
         report.location = (message.case.file, message.case.line - 1, crashitem.partition("::")[2])
         messages.attach(report, message)
-        messages.show(report, message.result, message.case)  # before pytest counts it as failed
+        messages.set_outcome(report, message.result, message.case)  # before pytest counts a failure
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        from gradharness.plugin.scheduling import BackendScheduling
+
+        return BackendScheduling(config, log) if config.getvalue("dist") == "load" else None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        sharding.learn_from(node)
+        if digest := getattr(node, "workeroutput", {}).get("grad_shard_digest"):
+            self._config.stash[SHARD_DIGEST] = digest
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(
         self, report: pytest.TestReport
     ) -> pytest.TestShortLogReport | None:
-        outcome = messages.shown_outcome(report)
-        if outcome != "inconclusive":
+        if not messages.is_undecided_fuzzing(report):
             return None
-        return pytest.TestShortLogReport(outcome, "?", ("INCONCLUSIVE", {"yellow": True}))
+        return pytest.TestShortLogReport("inconclusive", "?", ("INCONCLUSIVE", {"yellow": True}))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not (self._results or self._problems or self._journal):
+        if self._writer is None:
+            if session.exitstatus == pytest.ExitCode.OK:  # as after --fixtures
+                self._folder.restore_report()
             return
-        # xdist gives no sign of it when it stops for want of workers.
-        finished = session.exitstatus in _ENDS and self._items_ended >= session.testscollected
+        # xdist's exit status does not show that it ran out of workers.
+        finished = session.exitstatus in _FINISHED and not self._unfinished
         self._run = Run(
-            # A worker's, if one has told it: the controller may be another machine.
-            environment=self._environment or self._own_environment,
+            # The controller may be another machine than the workers.
+            environment=self._worker_environment or self._own_environment,
             results=sorted(self._results, key=lambda result: result.id),
             cases=dict(sorted(self._cases.items())),
             complete=finished and not (session.shouldfail or session.shouldstop),
-            shards=sharding.shards(self._config),
+            shards=_shards(self._config),
             problems=self._problems,
-            notices=_notices(self._results),
+            notices=_notices(self._results, self._rerun),
         )
-        publish(self._run, self._directory, self._baseline)
-        if self._journal is not None:
-            self._journal.close()
+        self._writer.publish(self._run, self._baseline)
         verdict = verdict_of(self._run)
         excused = verdict.state == "unverified" and self._other_tests_suffice()
-        if session.exitstatus == pytest.ExitCode.OK and not excused:
+        if self._writer.errors:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        elif session.exitstatus == pytest.ExitCode.OK and not excused:
             session.exitstatus = pytest.ExitCode(verdict.exit_code)
 
     def _other_tests_suffice(self) -> bool:
-        """Cases that cannot run here do not fail a project's suite, unless they were asked for."""
+        """Return whether the run may pass on its other tests, though no case was verified."""
         option = self._config.option
         asked_for = option.grad_backend or option.grad_device or option.grad_strict
         return self._other_tests_passed and not (asked_for and self._results)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if (run := self._run) is None:
+        if (run := self._run) is None or self._writer is None:
             return
         verdict = verdict_of(run)
         ran = sorted({f"{r.backend} ({r.device})" for r in run.results if r.outcome != "skipped"})
-        undecided = [
-            f"inconclusive: {r.id}: {r.reason}" for r in run.results if r.outcome == "inconclusive"
-        ]
+        undecided = [result for result in run.results if result.outcome == "inconclusive"]
+        page = shown_path(self._folder.path / PAGE, self._config.invocation_params.dir)
         terminalreporter.section("gradharness")
         for line in [
             *([f"ran on {', '.join(ran)}"] if ran else []),
             *run.notices,
-            *undecided,
+            *(f"inconclusive: {result.id}: {result.reason}" for result in undecided),
             *(compare(run, self._baseline).lines() if self._baseline else []),
-            f"report: {self._shown(self._directory / PAGE)}",
+            *([] if self._writer.errors else [f"report: {page}"]),
         ]:
             terminalreporter.line(line)
         passed = verdict.state == "passed"
         terminalreporter.line(str(verdict), bold=True, green=passed, red=not passed)
 
+    def pytest_unconfigure(self) -> None:
+        """Print failed writes last, since they explain the exit code."""
+        for error in self._writer.errors if self._writer else ():
+            print(f"gradharness: {error}", file=sys.stderr)
+
     @cached_property
     def _own_environment(self) -> Environment:
         return describe_environment(options.settings(self._config).seed)
 
-    def _shown(self, path: Path) -> str:
-        return shown_path(path, self._config.invocation_params.dir)
-
 
 def _load_baseline(config: pytest.Config) -> Run | None:
-    """At once, since this run may be about to replace that very file."""
+    """Read `--grad-baseline`. Call this first, since the run may replace that file."""
     if config.option.grad_baseline is None:
         return None
     try:
@@ -181,13 +217,22 @@ def _load_baseline(config: pytest.Config) -> Run | None:
         raise pytest.UsageError(f"--grad-baseline: {error}") from None
 
 
-def _notices(results: list[Result]) -> list[str]:
-    """What a green run has not shown."""
+def _shards(config: pytest.Config) -> list[Shard]:
+    if config.option.grad_shard is None:
+        return []
+    chosen = Settings(device=options.settings(config).device).as_options()
+    if backends := config.option.grad_backend:
+        chosen.append(f"--grad-backend={','.join(sorted(set(backends)))}")
+    part, parts = config.option.grad_shard
+    return [Shard(part, parts, " ".join(chosen), config.stash.get(SHARD_DIGEST, ""))]
+
+
+def _notices(results: list[Result], rerun: set[str]) -> list[str]:
+    """Return what was skipped, not audited, or passed only on a rerun."""
     skipped = Counter(result.reason for result in results if result.outcome == "skipped")
     notices = [f"{n:,} skipped: {why}" for why, n in skipped.most_common(_SKIP_REASONS_SHOWN)]
-    if len(skipped) > _SKIP_REASONS_SHOWN:
-        notices.append(
-            f"{len(skipped) - _SKIP_REASONS_SHOWN} more reasons to skip are in the report"
-        )
+    if (more := len(skipped) - _SKIP_REASONS_SHOWN) > 0:
+        notices.append(f"{more} more reasons to skip are in the report")
     remarks = {r.message for result in results for r in result.remarks if r.topic == "unaudited"}
-    return notices + sorted(remarks)
+    flaky = [r.id for r in results if r.id in rerun and r.outcome == "passed"]
+    return [*notices, *sorted(remarks), *(f"passed only on a rerun: {name}" for name in flaky)]

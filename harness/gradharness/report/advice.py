@@ -1,6 +1,6 @@
 """What usually lies behind a failure of each check, and what to do about it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gradharness.core.names import CheckName
 
@@ -10,7 +10,12 @@ class Advice(NamedTuple):
     remedy: str
 
 
-ADVICE: dict[CheckName, Advice] = {
+# By check, and "harness" for a finding whose fault is gradharness's own.
+ADVICE: dict[CheckName | Literal["harness"], Advice] = {
+    "harness": Advice(
+        "a fault in gradharness, not in your code; often a framework release that it does not know",
+        "upgrade gradharness, or report this with the output of `gradharness doctor`",
+    ),
     "error": Advice(
         "the code raised, crashed or ran out of time",
         "mend the line shown; a case that is only slow takes a larger `timeout`",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from gradharness.core.results import Environment, Outcome, Result, Run
-from gradharness.report.verdict import failed_checks, gravity, item_name
+from gradharness.report.verdict import failed_checks, fails_run, item_name, severity
 
 # "changed" is any other move, such as from passed to skipped, or from failed to known.
 ChangeKind: TypeAlias = Literal["regressed", "fixed", "changed", "new", "gone"]
@@ -71,15 +71,15 @@ def compare(run: Run, baseline: Run) -> Comparison:
 
 def _counterpart(result: Result, candidates: list[Result]) -> Result | None:
     """On the same device if there is one, but a laptop's run is a fair baseline for a GPU's."""
-    return min(candidates, key=lambda c: (c.device != result.device, gravity(c)), default=None)
+    return min(candidates, key=lambda c: (c.device != result.device, severity(c)), default=None)
 
 
 def _kind(before: Result | None, after: Result) -> ChangeKind | None:
     if before is None:
         return "new"
-    if after.outcome == "failed":
+    if fails_run(after) and after.outcome != "fixed":
         worse = any(before.checks.get(check) == "passed" for check in failed_checks(after))
-        if worse or before.outcome not in _BROKEN:
+        if worse or before.outcome not in (*_BROKEN, after.outcome):
             return "regressed"
     if before.outcome in _BROKEN and after.outcome in ("passed", "fixed"):
         return "fixed"

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar, get_args
 
 from gradharness.core.names import BACKENDS
 from gradharness.core.results import NOWHERE, CaseInfo, Kind, Result, Run
-from gradharness.report.verdict import FAILING, failed_checks, gravity, item_name
+from gradharness.report.verdict import failed_checks, fails_run, item_name, severity
 
 K = TypeVar("K", bound=Hashable)
 
@@ -64,7 +64,7 @@ def lay_out(run: Run) -> Matrix:
     for name, results in grouped(run.results, case_name).items():
         file = results[0].id.partition("::")[0] if "::" in results[0].id else ""
         case = run.cases.get(name) or CaseInfo(name=name, title="", file=file, line=1, text="")
-        in_order = sorted(results, key=lambda r: (get_args(Kind).index(r.kind), gravity(r)))
+        in_order = sorted(results, key=lambda r: (get_args(Kind).index(r.kind), severity(r)))
         rows.append(Row(case, grouped(in_order, column_of)))
     rows.sort(key=lambda row: (row.folder, row.case.file, row.case.line, row.case.name))
     return Matrix(sorted({column for row in rows for column in row.cells}, key=_position), rows)
@@ -72,7 +72,7 @@ def lay_out(run: Run) -> Matrix:
 
 def spokesman(cell: list[Result]) -> Result:
     """The gravest result; but a bug that was caught does not make a skipped example pass."""
-    gravest = min(cell, key=gravity)
+    gravest = min(cell, key=severity)
     return cell[0] if gravest.outcome == "passed" else gravest
 
 
@@ -83,7 +83,7 @@ def address(result: Result) -> str:
 
 
 def failing(results: Iterable[Result]) -> list[Result]:
-    return [result for result in results if result.outcome in FAILING]
+    return list(filter(fails_run, results))
 
 
 def _columns(results: list[Result]) -> Callable[[Result], Column]:

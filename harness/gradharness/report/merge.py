@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradharness.core.results import NOWHERE, Environment, Result, Run, Shard
-from gradharness.report.verdict import gravity, item_name
+from gradharness.report.verdict import item_name, severity
 
 
 def merge(runs: Sequence[Run]) -> Run:
@@ -22,7 +22,7 @@ def merge(runs: Sequence[Run]) -> Run:
             result = replace(found, machine=numbers[found.machine])
             key = (result.id, item_name(result), result.device, result.machine)
             twin = kept.setdefault(key, result)
-            kept[key] = min(twin, result, key=gravity)
+            kept[key] = min(twin, result, key=severity)
             if twin.outcome != result.outcome:
                 notices.append(
                     f"{item_name(result)} on {result.device} was {twin.outcome} in one run and "

@@ -10,7 +10,8 @@ from gradharness.report.baseline import Change, Comparison
 from gradharness.report.markup import Content, badge, tag
 from gradharness.report.matrix import Matrix, address, case_name, failing, grouped
 from gradharness.report.table import link_to
-from gradharness.report.verdict import Verdict, failed_checks, item_name
+from gradharness.report.text import location
+from gradharness.report.verdict import Verdict, failed_checks, fails_run, item_name
 
 # The rest is a click away, in the matrix.
 _ENTRIES = 200
@@ -22,7 +23,7 @@ _MEANINGS: dict[Outcome, str] = {
     "failed": "a check failed, or a bug was not caught",
     "fixed": "marked known, yet it passed: fails the run",
     "known": "failed only as the case says it does",
-    "inconclusive": "the reference could not decide: not verified",
+    "inconclusive": "not verified: fails the run, unless it is fuzzing",
     "skipped": "did not run",
 }
 
@@ -57,7 +58,7 @@ def render_overview(
         return _section(title, [_entry(group, changes) for group in alike.values()], len(chosen))
 
     def having(outcome: Outcome) -> list[Result]:
-        return [result for result in results if result.outcome == outcome]
+        return [result for result in results if result.outcome == outcome and not fails_run(result)]
 
     failures = failing(results)
     return tag(
@@ -137,12 +138,12 @@ def _named(result: Result, change: Change | None = None) -> Content:
 
 
 def _finding(finding: Finding) -> Markup:
-    place = finding.file and f"{finding.file}:{finding.line or ''}".rstrip(":")
+    place = location(finding)
     return tag(
         "div.finding",
         tag("p", tag("b", finding.check), _cut(finding.message)),
         tag("small", f"{finding.phase} pass", place and f"at {place}"),
-        tag("code", _cut(finding.text)) if finding.text else None,
+        tag("code", _cut(finding.text)) if finding.text and finding.fault != "harness" else None,
     )
 
 

@@ -18,7 +18,7 @@ from gradharness.report.matrix import Matrix, Row, address, failing, lay_out
 from gradharness.report.overview import render_header, render_overview
 from gradharness.report.storage import to_plain
 from gradharness.report.table import render_table
-from gradharness.report.verdict import MARKS, failed_checks, item_name, verdict_of
+from gradharness.report.verdict import MARKS, failed_checks, fails_run, item_name, verdict_of
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = ("dom.js", "charts.js", "detail.js", "filters.js", "main.js")
@@ -115,6 +115,7 @@ def _rows(matrix: Matrix, changes: Mapping[str, Change]) -> object:
             "name": item_name(result),
             "address": address(result),
             "failed": failed_checks(result),
+            "fails_run": fails_run(result),
             "change": change
             and {"kind": change.kind, "was": change.before and change.before.outcome},
         }

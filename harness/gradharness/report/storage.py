@@ -1,30 +1,39 @@
-"""Results as JSON: plain data out, validated dataclasses back in."""
+"""Results as JSON: converting them, and reading `results.json` and journals."""
 
 import dataclasses
 import functools
 import json
-import math
-import os
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from gradharness.core.results import Run
-
-RESULTS, PAGE, SUMMARY = "results.json", "index.html", "summary.md"
+from gradharness.core.results import CaseInfo, Result, Run
+from gradharness.report.folder import JOURNAL, RESULTS
 
 T = TypeVar("T")
 
 
-def to_plain(obj: object) -> dict[str, Any]:
-    """A dataclass as what strict JSON, and the wire between xdist's processes, can hold."""
-    return cast(dict[str, Any], _plain(obj))
+def to_plain(value: object) -> Any:
+    """Convert dataclasses and NumPy values to data that strict JSON can hold.
+
+    pydantic, which reads them back, cannot write the lone surrogates of a non-UTF-8 file name.
+    """
+    text = json.dumps(
+        value,
+        default=lambda part: vars(part) if dataclasses.is_dataclass(part) else part.tolist(),
+        ensure_ascii=False,
+    )
+    text = re.sub("[\ud800-\udfff]", lambda surrogate: rf"\\u{ord(surrogate[0]):x}", text)
+    # Only the size of an error can be NaN or infinite, and both mean the largest error.
+    return json.loads(text, parse_constant=lambda _: sys.float_info.max)
 
 
 def from_plain(cls: type[T], data: object) -> T:
-    """The inverse of `to_plain`. Keys that `cls` does not have are ignored."""
+    """Validate data as `cls`, the inverse of `to_plain`. Unknown keys are ignored."""
     try:
         return cast(T, _adapter(cast(Any, cls)).validate_python(data))
     except ValidationError as invalid:
@@ -37,7 +46,7 @@ def load_run(path: str | Path) -> Run:
     """Read a `results.json`, or the one in a folder."""
     file = Path(path, RESULTS) if Path(path).is_dir() else Path(path)
     try:
-        return run_from_plain(json.loads(file.read_bytes()))
+        return _run_from_plain(json.loads(file.read_bytes()))
     except OSError as error:
         raise ValueError(f"{file}: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -46,7 +55,39 @@ def load_run(path: str | Path) -> Run:
         raise ValueError(f"{file}: {error}") from None
 
 
-def run_from_plain(data: object) -> Run:
+def read_journal(path: Path) -> Run:
+    """Read the results that a killed run had finished."""
+    *lines, last = path.read_bytes().split(b"\n")
+    with suppress(ValueError):  # The kill may have cut the last line short.
+        json.loads(last)
+        lines.append(last)
+    if not lines:
+        raise ValueError(f"{path}: the run was killed before it recorded anything")
+    results, cases, problems, number = [], {}, [], 1
+    try:
+        run = _run_from_plain(json.loads(lines[0]))
+        for line in lines[1:]:
+            number += 1
+            entry = from_plain(dict, json.loads(line))
+            if "problem" in entry:
+                problems.append(from_plain(str, entry["problem"]))
+            else:
+                results.append(from_plain(Result, entry.get("result")))
+            if "case" in entry:
+                case = from_plain(CaseInfo, entry["case"])
+                cases[case.name] = case
+    except ValueError as error:
+        raise ValueError(f"{path}:{number}: not a journal entry: {error}") from None
+    return dataclasses.replace(run, results=results, cases=cases, problems=problems, complete=False)
+
+
+def latest_record(directory: Path) -> Path:
+    """Return the folder's journal or its `results.json`, whichever was written last."""
+    present = [file for file in (directory / JOURNAL, directory / RESULTS) if file.exists()]
+    return max(present, key=lambda file: file.stat().st_mtime_ns, default=directory / RESULTS)
+
+
+def _run_from_plain(data: object) -> Run:
     if not isinstance(data, dict) or "format" not in data:
         raise ValueError('not results of gradharness: expected an object with the key "format"')
     if data["format"] != Run.format:
@@ -58,40 +99,6 @@ def run_from_plain(data: object) -> Run:
     if any(result.machine not in range(len(run.machines) or 1) for result in run.results):
         raise ValueError("a result names a machine that `machines` does not list")
     return run
-
-
-def write_atomically(path: str | Path, text: str) -> None:
-    """A reader sees the old file or the new one, never half of either."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(_encode(text))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _encode(text: str) -> bytes:
-    # A file name that is not UTF-8 reaches Python as lone surrogates.
-    return text.encode(errors="backslashreplace")
-
-
-def _plain(value: Any) -> Any:
-    if value is None or type(value) in (int, bool):
-        return value
-    if isinstance(value, str):
-        return str(value) if value.isascii() else _encode(value).decode()
-    if isinstance(value, (list, tuple)):
-        return list(map(_plain, value))
-    if isinstance(value, dict):
-        return dict(zip(map(_plain, value), map(_plain, value.values()), strict=True))
-    if isinstance(value, float):
-        # Only an error can be NaN or infinite, and both mean "as wrong as can be".
-        return float(value) if math.isfinite(value) else sys.float_info.max
-    if dataclasses.is_dataclass(value):
-        return {name: _plain(item) for name, item in vars(value).items()}
-    return _plain(value.tolist())  # NumPy's scalars and arrays
 
 
 @functools.cache

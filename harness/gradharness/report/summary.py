@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gradharness.core.results import Environment, Result, Run
 from gradharness.report.baseline import Comparison
-from gradharness.report.verdict import FAILING, MARKS, failed_checks, item_name, verdict_of
+from gradharness.report.text import location
+from gradharness.report.verdict import MARKS, failed_checks, fails_run, item_name, verdict_of
 
 # GitHub drops a summary of more than 1 MiB.
 _ROWS = 50
@@ -22,7 +23,7 @@ def render_summary(run: Run, comparison: Comparison | None) -> str:
         _bullets("Problems", run.problems),
         _counts(run.results),
         _bullets("Since the baseline", comparison.lines() if comparison else []),
-        _failures([result for result in run.results if result.outcome in FAILING]),
+        _failures(list(filter(fails_run, run.results))),
         _bullets("Notices", run.notices),
     ]
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
@@ -56,7 +57,7 @@ def _failure(result: Result) -> list[str]:
     cells = [
         f"{item_name(result)} on {result.device}",
         ", ".join(failed_checks(result)) or result.outcome,
-        f"{first.file}:{first.line}" if first and first.file else "",
+        location(first) if first else "",
         first.message if first else result.reason or "",
     ]
     return [_literal(cell).replace("|", r"\|") for cell in cells]

@@ -11,10 +11,10 @@ _LEAVES = 20
 
 
 def explain(result: Result) -> str:
-    """The first line stands alone, as a summary."""
+    """Return the full text of a result. Its first line is a summary."""
     paragraphs = [headline(result)]
-    for check in dict.fromkeys(finding.check for finding in result.findings):
-        paragraphs.append("\n".join(_check([f for f in result.findings if f.check == check])))
+    for topic in dict.fromkeys(map(_topic, result.findings)):
+        paragraphs.append("\n".join(_findings([f for f in result.findings if _topic(f) == topic])))
     if notes := [r for r in result.remarks if r.status in ("note", "inconclusive")]:
         paragraphs.append("\n".join(f"{r.status} ({r.check}): {r.message}" for r in notes))
     if result.leaves:
@@ -27,24 +27,37 @@ def explain(result: Result) -> str:
 
 
 def headline(result: Result) -> str:
-    failed = ", ".join(dict.fromkeys(finding.check for finding in result.findings))
+    failed = ", ".join(dict.fromkeys(map(_topic, result.findings)))
     verdict = f"{failed} failed" if failed and result.outcome == "failed" else result.outcome
     reason = f": {result.reason}" if result.reason else ""
     return f"{verdict} on {result.backend} ({result.device}){reason}"
 
 
-def _check(findings: Sequence[Finding]) -> Iterator[str]:
+def location(finding: Finding) -> str:
+    """Return where the fault is. A fault of gradharness is never put at the user's line."""
+    if finding.fault == "harness":
+        return "gradharness itself"
+    return f"{finding.file}:{finding.line or ''}".rstrip(":") if finding.file else ""
+
+
+def _topic(finding: Finding) -> str:
+    return "gradharness" if finding.fault == "harness" else finding.check
+
+
+def _findings(findings: Sequence[Finding]) -> Iterator[str]:
+    """Yield the lines for the findings of one topic, and then its advice."""
+    is_ours = findings[0].fault == "harness"
     for finding in findings[:_FINDINGS_PER_CHECK]:
         leaf = f", leaf {finding.leaf}" if finding.leaf else ""
         yield f"{finding.check}: {finding.phase} pass{leaf}"
         yield textwrap.indent(finding.message, "  ")
-        if finding.file:
-            yield f"  at {finding.file}:{finding.line}"
-        if finding.text:
+        if place := location(finding):
+            yield f"  at {place}"
+        if finding.text and not is_ours:
             yield f"    > {finding.text}"
     if (more := len(findings) - _FINDINGS_PER_CHECK) > 0:
         yield f"  ... and {more} more"
-    advice = ADVICE[findings[0].check]
+    advice = ADVICE["harness" if is_ours else findings[0].check]
     for label, text in (("usual cause", advice.cause), ("way out", advice.remedy)):
         yield from textwrap.wrap(
             f"{label}: {text}", 98, initial_indent="  ", subsequent_indent=" " * 4
@@ -52,7 +65,7 @@ def _check(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _leaves(leaves: Sequence[LeafReport], blamed: set[str | None]) -> Iterator[str]:
-    """Always with the device: a printout that hides it is how one of the reported bugs began."""
+    """Yield a table of inputs and gradients, with their devices, as a wrong one is easy to miss."""
     shown = sorted(leaves, key=lambda leaf: leaf.path not in blamed)[:_LEAVES]
     rows = [("leaf", "input", "gradient")]
     rows += [(leaf.path, str(leaf.input), str(leaf.gradient or "-")) for leaf in shown]

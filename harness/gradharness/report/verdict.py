@@ -1,12 +1,12 @@
-"""What outcomes add up to. Only a whole run that verified something, and failed nothing, passes."""
+"""A run's verdict. It passes only if it is complete, verified something and failed nothing."""
 
 from collections import Counter
 from typing import Literal, NamedTuple
 
 from gradharness.core.names import CHECK_NAMES, CheckName
-from gradharness.core.results import Finding, Outcome, Result, Run
+from gradharness.core.results import Outcome, Result, Run
 
-# Gravest first. The marks tell outcomes apart where colour cannot.
+# Worst first. The marks tell outcomes apart where colour cannot.
 MARKS: dict[Outcome, str] = {
     "failed": "✕",
     "fixed": "!",
@@ -15,7 +15,6 @@ MARKS: dict[Outcome, str] = {
     "passed": "✓",
     "skipped": "∅",
 }
-FAILING: tuple[Outcome, ...] = ("failed", "fixed")
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "unverified": 1, "incomplete": 2}  # pytest's
 
@@ -23,7 +22,7 @@ _EXIT_CODES = {"passed": 0, "failed": 1, "unverified": 1, "incomplete": 2}  # py
 class Verdict(NamedTuple):
     state: Literal["passed", "failed", "incomplete", "unverified"]
     headline: str
-    counts: dict[Outcome, int]  # gravest first, without zeros
+    counts: dict[Outcome, int]  # worst first, without zeros
 
     @property
     def exit_code(self) -> int:
@@ -37,7 +36,7 @@ class Verdict(NamedTuple):
 def verdict_of(run: Run) -> Verdict:
     seen = Counter(result.outcome for result in run.results)
     counts = {outcome: seen[outcome] for outcome in MARKS if seen[outcome]}
-    failing = sum(seen[outcome] for outcome in FAILING)
+    failing = sum(map(fails_run, run.results))
     whole = run.complete and not run.missing_shards
     if failing or run.problems:
         causes = [f"{failing:,} of {counted(len(run.results), 'item')}"] if failing else []
@@ -55,40 +54,32 @@ def verdict_of(run: Run) -> Verdict:
         return Verdict("incomplete", f"Incomplete: no results of shard {lacking}", counts)
     if not seen["passed"] and not seen["known"]:
         return Verdict("unverified", "Nothing was verified", counts)
-    empty = sum(map(_passed_empty, run.results))
-    verified = seen["passed"] - empty
-    parts = [f"{counted(verified, 'item')} verified"] if verified else []
-    parts += [f"{counted(empty, 'item')} with an empty gradient, unchecked"] if empty else []
+    parts = [f"{counted(seen['passed'], 'item')} verified"] if seen["passed"] else []
     parts += [counted(seen["known"], "known failure")] if seen["known"] else []
     return Verdict("passed", f"Passed: {', '.join(parts)}", counts)
 
 
-def _passed_empty(result: Result) -> bool:
-    """No failure, as a draw that shrank to size 0 is a fair case; but any gradient would pass."""
-    unchecked = result.checks.get("gradient") == "not_applicable"
-    return result.outcome == "passed" and result.kind != "bug" and unchecked
+def fails_run(result: Result) -> bool:
+    """Return whether a result fails the run. Fuzz draws may be undecided, but an example not."""
+    unverified = result.outcome == "inconclusive" and result.kind == "example"
+    return unverified or result.outcome in ("failed", "fixed")
 
 
-def gravity(result: Result) -> int:
-    """A sort key: the gravest result comes first."""
+def severity(result: Result) -> int:
+    """Return a sort key that puts the worst result first."""
     return list(MARKS).index(result.outcome)
 
 
 def failed_checks(result: Result) -> list[CheckName]:
-    """None for a bug that was caught, whose findings are the point."""
+    """Return the checks that failed. A caught bug has findings, but no failed checks."""
     if result.outcome == "passed":
         return []
     found = {finding.check for finding in result.findings}
     return [name for name in CHECK_NAMES if name in found or result.checks.get(name) == "failed"]
 
 
-def is_no_evidence(finding: Finding) -> bool:
-    """Whether it is an error that says nothing of the code under test, as a failed import is."""
-    return finding.fault != "code"
-
-
 def item_name(result: Result) -> str:
-    """The id without its file, so that a case is still itself after it has moved."""
+    """Return the id without its file, so that a case keeps its name when it is moved."""
     if result.id:
         return result.id.split("::", 1)[-1]
     variant = {"example": "", "fuzz": "-fuzz", "bug": f"-bug-{result.bug}"}[result.kind]

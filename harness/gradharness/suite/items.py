@@ -1,10 +1,9 @@
-"""The test items of a case, and what each one's result means. Nothing here knows of pytest."""
+"""A case's test items (example, fuzzing, bugs), and running one. Independent of pytest."""
 
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from operator import call
 from typing import TypeAlias
 
@@ -12,8 +11,8 @@ import numpy as np
 from packaging.specifiers import SpecifierSet
 
 from gradharness.backends.protocol import Backend
-from gradharness.cases.build.loaded_code import case_settings, import_beside
-from gradharness.cases.build.problem import build_problem
+from gradharness.cases.build.loaded_code import case_settings
+from gradharness.cases.build.problem import build_problem, resized
 from gradharness.cases.build.undo_bug_patches import patches_undone
 from gradharness.cases.errors import CaseError
 from gradharness.cases.schema.case import Case
@@ -21,14 +20,15 @@ from gradharness.checks.runner import run
 from gradharness.core.errors import HarnessError, Unsupported
 from gradharness.core.findings import error_result, fault_of
 from gradharness.core.names import CHECK_NAMES, BackendName, CheckName
-from gradharness.core.results import Kind, Result
+from gradharness.core.results import Kind, Result, Status
 from gradharness.core.source_lines import Site, raising_site
-from gradharness.report.verdict import is_no_evidence
+from gradharness.report.verdict import fails_run
 from gradharness.run.observe import RunFailed
+from gradharness.suite.requirements import unmet_requirement
 from gradharness.suite.settings import Settings
 
-# Calls a run that may well hang or crash, and sees to it that either is an `error` of that run.
-Shelter: TypeAlias = Callable[[Callable[[], Result]], Result]
+# Calls a run with a bug that may hang or crash, and reports either as that run's `error`.
+CrashGuard: TypeAlias = Callable[[Callable[[], Result]], Result]
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Item:
         return f"{self.case.name}[{'-'.join(part for part in parts if part)}]"
 
     @property
-    def awaited_error(self) -> str | None:
-        """For a bug that `error` is to catch, the pattern of its message."""
+    def expected_error(self) -> str | None:
+        """The `match` pattern of a bug that `error` should catch, or None for any other item."""
         bug = self.case.bugs[self.bug] if self.bug else None
         return bug.match if bug and "error" in bug.caught_by else None
 
@@ -64,58 +64,70 @@ def run_item(
     item: Item,
     backend: Backend,
     settings: Settings,
-    shelter: Shelter = call,
-    excuse_errors: Callable[[], None] = lambda: None,
+    crash_guard: CrashGuard = call,
+    on_loaded: Callable[[], None] = lambda: None,
 ) -> Result:
-    """`excuse_errors` is called once a crash or a hang could be the one that is `known`."""
-    if missing := _missing_requirement(item.case, backend):
-        return skipped_result(backend, missing)
+    """Run one item.
+
+    If the case has a `known` entry for `error`, `on_loaded` is called once its code has loaded.
+    Only a crash or a hang after that can be the known one.
+    """
+    case, seed = item.case, settings.seed
     try:
+        if unmet := unmet_requirement(case, backend.device):
+            return skipped_result(backend, unmet)
         # A case's module may change the framework's settings as it loads.
-        with case_settings(item.case, backend, settings.seed), np.errstate():
+        with case_settings(case, backend, seed), np.errstate():
             if "error" in _known_failures(item, backend.name, backend.device):
-                build_problem(item.case, backend, seed=settings.seed)  # It loads the code.
-                excuse_errors()
+                build_problem(case, backend, seed=seed)  # This loads the code.
+                on_loaded()
             if item.bug is not None:
-                result = _run_bug(item.case, item.bug, backend, settings.seed, shelter)
+                result = _run_bug(case, item.bug, backend, seed, crash_guard)
             elif item.kind == "fuzz":
                 result = _run_fuzz(item, backend, settings)
             else:
-                result = run(build_problem(item.case, backend, seed=settings.seed))
+                result = _run_example(case, backend, seed)
     except Unsupported as limit:
-        return skipped_result(backend, str(limit))
+        result = skipped_result(backend, str(limit))
     except (RunFailed, CaseError, HarnessError) as error:
-        # The case never got to its function, so this is not what `known` speaks of.
-        return error_result(backend.name, backend.device, *_explained(error), fault_of(error))
-    return judge(item, result, settings)
+        # f was never called, so `known` does not apply.
+        message, site = _message_and_site(error)
+        return error_result(backend.name, backend.device, message, site, fault_of(error))
+    return final_result(item, result, settings)
 
 
 def skipped_result(backend: Backend, reason: str) -> Result:
     return Result(backend=backend.name, device=backend.device, outcome="skipped", reason=reason)
 
 
-def _explained(error: RunFailed | CaseError | HarnessError) -> tuple[str, Site | None]:
+def _message_and_site(error: RunFailed | CaseError | HarnessError) -> tuple[str, Site | None]:
     if isinstance(error, CaseError):
         return error.message, Site(error.file, error.line)
     return str(error), raising_site(error.error) if isinstance(error, RunFailed) else None
 
 
-def _missing_requirement(case: Case, backend: Backend) -> str | None:
-    for requirement in case.requires:
-        if requirement.casefold() in ("cuda", "gpu"):
-            if backend.device != "cuda":
-                return "needs a real GPU"
-        elif not _importable(requirement, case):
-            return f"needs the package {requirement}, which is not installed"
-    return None
+def _run_example(case: Case, backend: Backend, seed: int) -> Result:
+    """Run the example. If a dim of size 0 left no gradient to check, check it at another size.
+
+    So a failure that shrank to size 0 makes a regression case that passes once it is fixed.
+    """
+    result = _unless_unchecked(run(build_problem(case, backend, seed=seed)))
+    empty = {n: min(2, d.sizes[-1]) for n, d in case.dims.items() if d.default == 0 < d.sizes[-1]}
+    if not empty or result.outcome != "inconclusive":
+        return result
+    filled = _unless_unchecked(run(build_problem(resized(case, empty), backend, seed=seed)))
+    sizes = ", ".join(f"{name}={size}" for name, size in empty.items())
+    reasons = [f"the example is empty, so it was also run with {sizes}", filled.reason]
+    return replace(filled, reason="; ".join(filter(None, reasons)))
 
 
-def _importable(name: str, case: Case) -> bool:
-    import_beside(case)
-    try:
-        return name in sys.modules or find_spec(name) is not None
-    except ImportError:
-        return False
+def _unless_unchecked(result: Result) -> Result:
+    """Make a pass inconclusive if the gradient could not be checked: any rule would pass."""
+    if result.outcome != "passed" or result.checks.get("gradient") != "not_applicable":
+        return result
+    reason = "; ".join(remark.message for remark in result.remarks if remark.check == "gradient")
+    checks: dict[CheckName, Status] = {**result.checks, "gradient": "inconclusive"}
+    return replace(result, outcome="inconclusive", reason=reason, checks=checks)
 
 
 def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
@@ -128,25 +140,31 @@ def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
     return fuzz(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
 
 
-def judge(item: Item, result: Result, settings: Settings) -> Result:
-    """Apply what the case says is `known`, or strictness."""
+def final_result(item: Item, result: Result, settings: Settings) -> Result:
+    """Apply the case's `known` entries to a result, or `--grad-strict` in their place."""
     if settings.strict:
-        return replace(result, outcome="failed") if result.outcome == "inconclusive" else result
+        # NumPy has no real device to run on instead, so what it lacks is no limit of `sim`.
+        on_sim = result.device == "sim" and result.backend != "numpy"
+        unverified = result.outcome == "inconclusive" or (result.outcome == "skipped" and on_sim)
+        return replace(result, outcome="failed") if unverified else result
     known = _known_failures(item, result.backend, result.device)
-    if result.outcome == "failed":
+    if fails_run(replace(result, kind=item.kind)):
         failed = [check for check, status in result.checks.items() if status == "failed"]
-        excusable = item.kind != "bug" and not any(map(is_no_evidence, result.findings))
+        # An undecided check needs an entry too, unless a wrong value or a NaN explains it.
+        if item.kind == "example" and {"value", "finite"}.isdisjoint(failed):
+            failed += [check for check, status in result.checks.items() if status == "inconclusive"]
+        excusable = item.kind != "bug" and all(found.fault == "code" for found in result.findings)
         if failed and excusable and all(check in known for check in failed):
             return replace(result, outcome="known", reason=_reasons(known, failed))
-    elif item.kind == "example" and known:
-        # Only a check that passed is fixed: one that could not run or decide has shown nothing.
-        statuses = {result.checks.get(check) for check in known} - {"not_applicable"}
-        if statuses == {"passed"}:
-            reason = (
-                f"{', '.join(known)} passes, but is `known` to fail ({_reasons(known, known)}); "
-                "remove the entry, or narrow its `versions`"
-            )
-            return replace(result, outcome="fixed", reason=reason)
+        return result
+    # A known failure is fixed only if its check passed, not if the check could not run.
+    statuses = {result.checks.get(check) for check in known} - {"not_applicable"}
+    if item.kind == "example" and statuses == {"passed"}:
+        reason = (
+            f"{', '.join(known)} passes, but is `known` to fail ({_reasons(known, known)}); "
+            "remove the entry, or narrow its `versions`"
+        )
+        return replace(result, outcome="fixed", reason=reason)
     return result
 
 
@@ -170,8 +188,8 @@ def _reasons(known: dict[CheckName, str], checks: Collection[CheckName]) -> str:
     return "; ".join(dict.fromkeys(known[check] for check in checks))
 
 
-def _run_bug(case: Case, name: str, backend: Backend, seed: int, shelter: Shelter) -> Result:
-    """A bug passes when one of its checks fails with it, and does not without it."""
+def _run_bug(case: Case, name: str, backend: Backend, seed: int, crash_guard: CrashGuard) -> Result:
+    """Run a bug item. It passes if a `caught_by` check fails with the bug and not without it."""
     bug = case.bugs[name]
 
     def catching(result: Result) -> set[CheckName]:
@@ -188,8 +206,8 @@ def _run_bug(case: Case, name: str, backend: Backend, seed: int, shelter: Shelte
     clean = run(build_problem(case, backend, seed=seed), only=bug.caught_by)
     if clean.outcome == "skipped":
         return clean
-    may_die = "error" in bug.caught_by and clean.outcome != "failed"
-    bugged = shelter(lambda: with_bug(bug.caught_by)) if may_die else with_bug(bug.caught_by)
+    may_crash = "error" in bug.caught_by and clean.outcome != "failed"
+    bugged = crash_guard(lambda: with_bug(bug.caught_by)) if may_crash else with_bug(bug.caught_by)
     if bugged.outcome == "skipped":
         return bugged
 

@@ -2,29 +2,34 @@
 
 import os
 
-from gradharness.report.environment import query_gpus
+from gradharness.report.environment import Gpu, visible_gpus
 
 _MIB_PER_WORKER = 1500  # a CUDA context with three frameworks' libraries loaded, and room to work
+_MIB_IF_UNKNOWN = 4800  # the smallest MIG instance
 
 
 def affordable_workers() -> int:
-    """One for each core, as far as the GPUs' free memory goes."""
-    free = [int(mib) for mib in query_gpus("memory.free") if mib.isdecimal()]
-    room = sum(mib // _MIB_PER_WORKER for mib in free) if free else _cores()
-    return max(1, min(_cores(), room))
+    """Return one worker for each core, or as many as fit in the GPUs' free memory if fewer."""
+    gpus = visible_gpus()
+    return max(1, min(_cores(), len(_gpu_slots(gpus)))) if gpus else _cores()
+
+
+def take_share(number: int, workers: int) -> None:
+    """Set this worker's threads and first GPU. Frameworks read both once, when imported."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // workers)))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if len(gpus := visible_gpus()) > 1 and (slots := _gpu_slots(gpus)):
+        # The others stay visible, since a project's own tests may need them.
+        first = slots[number % len(slots)]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus[first:] + gpus[:first])
+
+
+def _gpu_slots(gpus: list[Gpu]) -> list[int]:
+    """Return a GPU's position for each worker that fits, taking the GPUs in turn."""
+    free = [_MIB_IF_UNKNOWN if gpu.free_mib is None else gpu.free_mib for gpu in gpus]
+    room = [mib // _MIB_PER_WORKER for mib in free]
+    return [i for turn in range(max(room)) for i, fits in enumerate(room) if turn < fits]
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def take_share(number: int, workers: int) -> None:
-    """Before any framework is imported, as they read these once."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // workers)))
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = query_gpus("index") if visible is None else visible.split(",")
-    if len(gpus) > 1:
-        # Rotated, not narrowed: a project's other tests may want every GPU.
-        first = number % len(gpus)
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first:] + gpus[:first])

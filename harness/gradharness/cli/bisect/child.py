@@ -10,7 +10,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from gradharness.cli.main import main
+import pytest
+
+from gradharness.cli.commands.run import pytest_arguments
 
 
 def prepare(package: str | None = None, tree: str | None = None, clone: str = "") -> None:
@@ -76,4 +78,5 @@ class _Redirect:
 
 if __name__ == "__main__":
     prepare(**json.loads(sys.argv[1]))
-    sys.exit(main(["run", *sys.argv[2:]]))
+    # Not `gradharness run`, whose child process would lack what `prepare` has set up.
+    sys.exit(pytest.main(pytest_arguments(sys.argv[2:])))

@@ -21,7 +21,7 @@ from packaging.utils import canonicalize_name
 
 import gradharness
 from gradharness.cli.bisect.tools import ToolFailed, call
-from gradharness.report.storage import write_atomically
+from gradharness.report.folder import write_atomically
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ import pytest
 
 from gradharness.core.names import BackendName, CheckName
 from gradharness.core.results import Result
-from gradharness.report.storage import RESULTS, load_run
-from gradharness.report.verdict import failed_checks, is_no_evidence
+from gradharness.report.folder import RESULTS
+from gradharness.report.storage import load_run
+from gradharness.report.verdict import failed_checks
 from gradharness.suite.settings import Settings
 
 _HUNG = re.compile(r"^Timeout \(", re.MULTILINE)  # the last words of the watchdog
@@ -82,7 +83,7 @@ class Probe:
 
     def _judge(self, results: list[Result]) -> Judgement:
         findings = [finding for result in results for finding in result.findings]
-        if obstacle := next(filter(is_no_evidence, findings), None):
+        if obstacle := next((found for found in findings if found.fault != "code"), None):
             return _skipped(_gist(obstacle.message))
         failed = {c for result in results for c in failed_checks(result) if self._counts(c)}
         if failed:

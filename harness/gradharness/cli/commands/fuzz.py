@@ -15,11 +15,10 @@ from gradharness.cases.schema.case import Case
 from gradharness.core.results import NOWHERE, Result, Run
 from gradharness.plugin.options import OPTIONS
 from gradharness.report.environment import describe_environment
-from gradharness.report.journal import Journal
-from gradharness.report.paths import with_shown_paths, with_shrunk_case_saved
-from gradharness.report.publish import publish
+from gradharness.report.folder import ReportFolder
 from gradharness.report.text import explain
 from gradharness.report.verdict import failed_checks, verdict_of
+from gradharness.report.writer import ReportWriter, with_shown_paths
 from gradharness.suite.fuzz.pool import Round, Target, hunt
 from gradharness.suite.settings import Settings
 from gradharness.suite.worker_resources import affordable_workers
@@ -49,28 +48,27 @@ def main(args: argparse.Namespace) -> int:
     if not targets:
         raise ValueError("nothing that was selected can be fuzzed")
     settings = Settings(args.grad_device or "auto", args.grad_seed or 0, _DRAWS_PER_ROUND)
-    bag, complete = _Bag(Path(args.grad_report or "reports").absolute()), True
     infos = {c.name: replace(c.info(), file=shown_path(c.origin.path, Path.cwd())) for c in cases}
-    environment = describe_environment(settings.seed)
-    journal = Journal(bag.directory, environment)
-    progress = _Progress(args.minutes * 60)
-    try:
-        with closing(
-            hunt(targets, settings, args.minutes * 60, args.n or affordable_workers())
-        ) as rounds:
-            for ended in rounds:
-                if ended is not None and (new := bag.add(*ended)):
-                    journal.add(new, infos[new.case])
-                    progress.interrupt(f"{new.id}\n{explain(new)}\n")
-                progress.show(bag)
-    except KeyboardInterrupt:
-        complete = False
+    environment, seconds = describe_environment(settings.seed), args.minutes * 60
+    with ReportWriter(ReportFolder(Path(args.grad_report or "reports"))) as writer:
+        writer.start_run(environment)
+        bag, progress, complete = _Bag(writer), _Progress(seconds), True
+        try:
+            with closing(
+                hunt(targets, settings, seconds, args.n or affordable_workers())
+            ) as rounds:
+                for ended in rounds:
+                    if ended is not None and (new := bag.add(*ended)):
+                        writer.add_result(new, infos[new.case])
+                        progress.interrupt(f"{new.id}\n{explain(new)}\n")
+                    progress.show(bag)
+        except KeyboardInterrupt:
+            complete = False
 
-    run = Run(environment=environment, results=bag.results(), cases=infos, complete=complete)
-    publish(run, bag.directory)
-    journal.close()
-    verdict = verdict_of(run)
-    progress.interrupt(f"{bag}\nreport: {shown_path(bag.directory, Path.cwd())}\n{verdict}")
+        run = Run(environment=environment, results=bag.results(), cases=infos, complete=complete)
+        writer.publish(run)
+        verdict, shown = verdict_of(run), shown_path(writer.folder.path, Path.cwd())
+        progress.interrupt(f"{bag}\nreport: {shown}\n{verdict}")
     return verdict.exit_code
 
 
@@ -86,8 +84,8 @@ def _chosen_cases(args: argparse.Namespace) -> list[Case]:
 class _Bag:
     """For each target, one result of each way to fail; failing that, its best result."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, writer: ReportWriter) -> None:
+        self._writer = writer
         self._draws: Counter[Target] = Counter()
         self._failures: dict[tuple[Target, tuple[str, ...]], Result] = {}
         self._others: dict[Target, Result] = {}
@@ -102,8 +100,7 @@ class _Bag:
             return None
         if (key := (target, tuple(failed_checks(result)))) in self._failures:
             return None
-        suffix = f"-{played.settings.seed}"
-        self._failures[key] = with_shrunk_case_saved(result, self.directory, Path.cwd(), suffix)
+        self._failures[key] = self._writer.save_shrunk_case(result, Path.cwd())
         return self._failures[key]
 
     def results(self) -> list[Result]:

@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import os
 import shlex
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from gradharness.cases.discovery import is_case_file
+from gradharness.cases.errors import CaseError
+from gradharness.cases.loading import load_bytes
 from gradharness.cli.project import configured_folders
+from gradharness.report.folder import write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,25 +28,12 @@ def main(args: argparse.Namespace) -> int:
         path = next(iter(configured_folders()), Path("cases")) / path
     template = files("gradharness.cli.commands").joinpath("new.yaml").read_text(encoding="utf-8")
     text = template.replace("NAME", json.dumps(path.stem, ensure_ascii=False))
-    _check(text, path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise ValueError(f"{path} exists already, and was left as it is") from None
-    print(f"wrote {path}\nrun it with: gradharness run {shlex.quote(str(path))}")
-    return 0
-
-
-def _check(text: str, path: Path) -> None:
-    from gradharness.cases.errors import CaseError
-    from gradharness.cases.loading import load_file
-
     if not is_case_file(path):
         raise ValueError(f"{path.stem!r} cannot name a case: it starts with a dot")
-    with TemporaryDirectory() as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(text, encoding="utf-8")
-        if isinstance(error := load_file(draft)[0], CaseError):
-            raise ValueError(str(error).replace(str(draft), str(path)))
+    if isinstance(error := load_bytes(text.encode(), path)[0], CaseError):
+        raise ValueError(str(error))
+    if os.path.lexists(path):
+        raise ValueError(f"{path} exists already, and was left as it is")
+    write_atomically(path, text)
+    print(f"wrote {path}\nrun it with: gradharness run {shlex.quote(str(path))}")
+    return 0

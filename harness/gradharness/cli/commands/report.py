@@ -31,11 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from gradharness.report.baseline import compare
-    from gradharness.report.journal import JOURNAL, latest_record, read_journal
+    from gradharness.report.folder import JOURNAL, PAGE, RESULTS, ReportFolder
     from gradharness.report.merge import merge
-    from gradharness.report.publish import publish
-    from gradharness.report.storage import PAGE, RESULTS, load_run
+    from gradharness.report.storage import latest_record, load_run, read_journal
     from gradharness.report.verdict import verdict_of
+    from gradharness.report.writer import ReportWriter
 
     files = [latest_record(path) if path.is_dir() else path for path in args.paths]
     run = merge(
@@ -53,8 +53,10 @@ def main(args: argparse.Namespace) -> int:
         if (directory / RESULTS).resolve() in inputs:
             directory /= "merged"
 
-    publish(run, directory, baseline)
     changes = compare(run, baseline).lines() if baseline else []
     verdict = verdict_of(run)
-    print(*changes, f"report: {directory / PAGE}", verdict, sep="\n")
+    with ReportWriter(ReportFolder(directory)) as writer:
+        writer.publish(run, baseline)
+        page = [] if writer.errors else [f"report: {directory / PAGE}"]
+        print(*changes, *page, verdict, sep="\n")
     return verdict.exit_code

@@ -8,7 +8,7 @@ const badge = (status, text = status) => el(`span.badge.${status}`, {}, `${STATU
 
 function detailOf(result, cell, info) {
   const shownFindings = result.findings.map((finding, i, all) =>
-    findingOf(finding, info, result.outcome === "passed", all[i + 1]?.check !== finding.check),
+    findingOf(finding, info, result.outcome === "passed", all[i + 1]?.check !== finding.check || all[i + 1].fault !== finding.fault),
   );
   return [
     heading(result, cell, info),
@@ -55,15 +55,16 @@ function heading(result, cell, info) {
 }
 
 function findingOf(finding, info, expected, lastOfItsCheck) {
-  const advice = data.advice[finding.check];
+  const ours = finding.fault === "harness";
+  const advice = data.advice[ours ? "harness" : finding.check];
   const where = [`${finding.phase} pass`, finding.leaf && `leaf ${finding.leaf}`];
   return el(
     expected ? "article.expected" : "article",
     {},
-    el("h3", {}, finding.check, el("small", {}, where.filter(Boolean).join(" · "))),
+    el("h3", {}, ours ? "a fault in gradharness" : finding.check, el("small", {}, where.filter(Boolean).join(" · "))),
     el("p.message", {}, finding.message),
-    finding.file && el("small", {}, [finding.file, finding.line].filter(Boolean).join(":")),
-    excerpt(finding, info),
+    !ours && finding.file && el("small", {}, [finding.file, finding.line].filter(Boolean).join(":")),
+    !ours && excerpt(finding, info),
     finding.error_map && heatMap(finding.error_map, finding.leaf),
     finding.growth && growthChart(finding.growth),
     lastOfItsCheck && facts({ "Usual cause": inlineCode(advice.cause), "Way out": inlineCode(advice.remedy) }),
@@ -161,7 +162,7 @@ function bisectHint(result, info) {
 }
 
 function caseOf(info, { findings }) {
-  const guilty = findings.filter((finding) => finding.file === info.file).map((finding) => finding.line);
+  const guilty = findings.filter(({ file, fault }) => file === info.file && fault !== "harness").map(({ line }) => line);
   return section(
     "Case",
     info.description && el("p.message", {}, info.description.trim()),

@@ -49,7 +49,7 @@ function restore() {
 
 function nextFailure(step) {
   const failures = [...places.values()].filter(
-    (place) => !place.row.element.hidden && (place === opened || ["failed", "fixed"].includes(place.result.outcome)),
+    (place) => !place.row.element.hidden && (place === opened || place.result.fails_run),
   );
   const from = opened ? failures.indexOf(opened) : Math.min(-step, 0);
   const next = failures.at((from + step) % failures.length);

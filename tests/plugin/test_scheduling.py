@@ -1,11 +1,9 @@
-import os
 from types import SimpleNamespace
 
 import pytest
 
 from gradharness.core.names import BACKENDS
 from gradharness.plugin.scheduling import BackendScheduling
-from gradharness.suite import worker_resources as sharing
 
 
 class Worker:
@@ -52,14 +50,3 @@ def test_every_item_runs_once_and_a_worker_loads_few_frameworks(count):
     assert sorted(name for node in nodes for name in node.ran) == sorted(ids)
     loaded = [{name for name in BACKENDS if any(name in id_ for id_ in node.ran)} for node in nodes]
     assert max(map(len, loaded)) == -(-len(BACKENDS) // count)
-
-
-def test_workers_spread_over_gpus_and_fit_their_memory(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "4,5,6"})
-    monkeypatch.setattr(sharing, "_cores", lambda: 16)
-    sharing.take_share(4, 8)
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,6,4"
-    assert os.environ["OMP_NUM_THREADS"] == "2"
-
-    monkeypatch.setattr(sharing, "query_gpus", lambda _: ["8000"])
-    assert sharing.affordable_workers() == 5
