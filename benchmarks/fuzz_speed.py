@@ -58,7 +58,7 @@ def replaying(name, device):
     """The peer on the very sequence of shapes that our fuzz item draws, repeats included."""
     space = Space(CASE, list(CASE.dims), has_layouts=name == "torch")
     draws = plan(space, 0, None, compiles=name == "jax")
-    sizes = (dict(zip(CASE.dims, draw.form.sizes, strict=True)) for draw in draws)
+    sizes = (dict(zip(CASE.dims, draw.signature.sizes, strict=True)) for draw in draws)
     return peer(name, device, st.builds(lambda: next(sizes)), len(draws))
 
 

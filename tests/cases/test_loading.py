@@ -37,6 +37,7 @@ AS_PEOPLE_SAVE_IT = {
     "yaml 1.1": f"%YAML 1.1\n---\n{CLEAN}",
     "empty documents": f"---\n# nothing\n---\n{CLEAN}---\n",
     "anchor": CLEAN.replace(f"x: {X}", f"x: &a {X}").replace(f"w: {X}", "w: *a"),
+    "anchor used twice": CLEAN.replace(X, f"&a {X}"),
     "merge": CLEAN.replace(f"x: {X}", f"x: &a {X}").replace(f"w: {X}", "w: {<<: *a}"),
     "spellings": CLEAN.replace("numpy, torch", "NumPy, pytorch").replace("float32", "Float32"),
     "qualified dtype": CLEAN.replace("float32", "torch.float32"),
@@ -127,6 +128,11 @@ FAULTS = [  # what is changed, into what, the line, the message
     ("tags: [one]", "fuzz: {checks: batched}", 7, "not among the case's own"),
     ("title", "%YAML 1.2" + "\n" * 99 + "title", 100, "not valid YAML"),
     ("tags: [one]", "timeout: 0", 7, "greater than 0"),
+    ("[one]", r'["\U00110000"]', 7, r"\U00110000 is beyond the last Unicode character"),
+    ("[one]", r'["\UFFFFFFFF"]', 7, r"\UFFFFFFFF is beyond the last Unicode character"),
+    ("title", "%YAML 1.3\ntitle", 1, "not valid YAML"),
+    ("title", "```yaml\ntitle", 1, "remove Markdown's ``` lines"),
+    ("tags: [one]", BUG % f"caught_by: error, match: 'a{{{10**20}}}'", 7, "a regular expression"),
 ]
 
 
@@ -135,6 +141,59 @@ def test_a_fault_is_named_with_its_line(load, tmp_path, old, new, line, message)
     (error,) = load(CLEAN.replace(old, new).encode())
     assert str(error).startswith(f"{tmp_path / 'case.yaml'}:{line}: ")
     assert message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("written", "number", "readings"),
+    [
+        ("{shape: [1,024]}", "1,024", "1024 or 1.024"),
+        ("{shape: [n,1,024]}", "1,024", "1024 or 1.024"),
+        ("{shape: [n, 1,500]}", "1,500", "1500 or 1.500"),
+        ("{shape: (1,024)}", "1,024", "1024 or 1.024"),
+        ("{shape: '(n, 2,500)'}", "2,500", "2500 or 2.500"),
+        ("{shape: [1.000]}", "1.000", "1000 or 1"),
+        ("{size: 1,000,000}", "1,000,000", "1000000"),
+        ("{shape: [n], range: [0,05]}", "0,05", "0.05"),
+        ("{shape: [n], range: (0,5, 2)}", "0,5", "0.5"),
+        ("{value: [1,5, 2,25]}", "1,5", "1.5"),
+        ("{value: [1,5; 2,25]}", "1,5", "1.5"),
+        ("{value: [[1, 2], [3, -1,5e-3]]}", "-1,5e-3", "-1.5e-3"),
+        ("{value: [1,234.5, 2]}", "1,234.5", "1234.5"),
+        ("{value: [1.234,5, 2]}", "1.234,5", "1234.5"),
+        ("{value: [1,00,000, 2]}", "1,00,000", "100000"),
+        ("{value: [1, 2,\n    3,5]}", "3,5", "3.5"),
+        ("{const: {eps: 0,5}}", "0,5", "0.5"),
+        ("\n    const: 0,5", "0,5", "0.5"),
+        ("\n    value:\n      - 2,5", "2,5", "2.5"),
+    ],
+)
+def test_a_separator_inside_a_number_is_refused(load, written, number, readings):
+    (error,) = load(CLEAN.replace(f"w: {X}", f"w: {written}").encode())
+    assert error.line == 6 + written.count("\n")
+    assert f"'{number}' is ambiguous: write {readings}" in error.message
+
+
+@pytest.mark.parametrize(
+    ("written", "key", "value"),
+    [
+        ("{shape: [2,128]}", "shape", [2, 128]),
+        ("{shape: (2,128)}", "shape", [2, 128]),
+        ("\n    shape: 3,4", "shape", [3, 4]),
+        ("{shape: [n,2, 3]}", "shape", ["n", 2, 3]),
+        ("{shape: [3],range: [0,0.05]}", "range", [0, 0.05]),
+        ("{value: [1,2,3]}", "value", [1, 2, 3]),
+        ("{value: [1,0,-1,]}", "value", [1, 0, -1]),
+        ("{value: [[1,2], [3,4]]}", "value", [[1, 2], [3, 4]]),
+        ("{value: [1,2,3, 4,5,6]}", "value", [1, 2, 3, 4, 5, 6]),
+        ("{value: [1.5,2.5, 1.000]}", "value", [1.5, 2.5, 1]),
+        ("{const: '0,5'}", "const", "0,5"),
+        ("{const: {a: 1,2: 3}}", "const", {"a": 1, "2": 3}),
+        ("{const: [!!str 1, !!int '1', 2001-02-03]}", "const", ["1", 1, "2001-02-03"]),
+    ],
+)
+def test_a_comma_between_numbers_needs_no_space(case, written, key, value):
+    loaded = case(CLEAN.replace(f"w: {X}", f"w: {written}").replace("Größe", "1,024").encode())
+    assert (getattr(loaded.inputs["w"], key), loaded.title) == (value, "1,024")
 
 
 def test_another_encoding_is_not_guessed_at(load):

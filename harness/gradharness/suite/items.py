@@ -132,12 +132,10 @@ def _unless_unchecked(result: Result) -> Result:
 
 def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
     # Hypothesis is slow to import.
-    from gradharness.suite.fuzz.programs import fuzz_programs
     from gradharness.suite.fuzz.search import fuzz_case
 
-    fuzz = fuzz_programs if item.case.fuzz.programs else fuzz_case
     known = () if settings.strict else _known_failures(item, backend.name, backend.device)
-    return fuzz(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
+    return fuzz_case(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
 
 
 def final_result(item: Item, result: Result, settings: Settings) -> Result:

@@ -37,10 +37,10 @@ def commit(subject, files=None):
     return git("log", "-1", "--format=%h %s").strip()
 
 
-def judged(tmp_path, revision, case=CASE, *, setup=None, check=None):
-    Path("square.yaml").write_text(case)
+def judged(tmp_path, revision, case=CASE, *, setup=None, check=None, file="square.yaml"):
+    Path(file).write_text(case)
     settings = Settings(fuzz=0, strict=True)
-    probe = Probe(Path("square.yaml").resolve(), "square", "numpy", settings, check)
+    probe = Probe(Path(file).resolve(), "square", "numpy", settings, check)
     return Commits(tmp_path / "scratch", setup).judge(probe)(revision)
 
 
@@ -86,11 +86,45 @@ def test_an_editable_install_does_not_lead_back_to_the_working_tree(tmp_path, mo
     assert judged(tmp_path, "old").checks == {"gradient"}
 
 
+@pytest.mark.parametrize("options", ["--filter=blob:none", "--filter=tree:0 --depth=3"])
+def test_a_partial_clone_is_bisected_and_left_as_it_was(options, tmp_path, monkeypatch, capsys):
+    commit("cut-off")
+    commit("start", {"squarelib.py": RIGHT, "square.yaml": CASE})
+    first_bad = commit("faster", {"squarelib.py": WRONG})
+    commit("end", {"squarelib.py": f"{WRONG}# a comment"})
+    git("config", "uploadpack.allowFilter", "true")
+    git("clone", *options.split(), Path.cwd().as_uri(), str(tmp_path / "partial"))
+    monkeypatch.chdir(tmp_path / "partial")
+    before = everything_on_disk()
+
+    assert main(["bisect", "square.yaml", "--good=start", "--bad=HEAD"]) == 0
+    assert f"first bad: {first_bad}" in capsys.readouterr().out
+    assert everything_on_disk() == before
+
+
+def test_a_link_at_an_old_commit_leads_no_write_out_of_the_clone(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/square.yaml").write_text("mine")
+    Path("cases").symlink_to(tmp_path / "elsewhere")
+    commit("linked", {"squarelib.py": RIGHT})
+    Path("cases").unlink()
+    Path("cases").mkdir()
+    assert judged(tmp_path, "linked", file="cases/square.yaml").state == "passes"
+    assert (tmp_path / "elsewhere/square.yaml").read_text() == "mine"
+
+
+def test_a_fault_of_the_harness_is_no_failure_of_the_commit(tmp_path):
+    source = "from gradharness.core.errors import HarnessError\ndef square(x): raise HarnessError"
+    commit("ours", {"squarelib.py": source})
+    assert judged(tmp_path, "HEAD").state == "skipped"
+
+
 def test_setup_builds_each_commit_and_new_helpers_come_along(tmp_path):
     commit("template", {"square.in": RIGHT, "squarelib.py": UNIMPORTABLE})
     Path("helper.py").write_text("from squarelib import square")
     case = CASE.replace("squarelib", "helper")
-    assert judged(tmp_path, "HEAD", case, setup="cp square.in squarelib.py").state == "passes"
+    setup = "git describe --tags && cp square.in squarelib.py"
+    assert judged(tmp_path, "HEAD", case, setup=setup).state == "passes"
 
 
 def test_one_check_can_be_singled_out(tmp_path):

@@ -17,6 +17,8 @@ from tests.cli.bisect.library import CASE, RIGHT, UNIMPORTABLE, WRONG
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     Path("wheels").mkdir()
     Path("square.yaml").write_text(CASE)
 
@@ -77,6 +79,114 @@ def test_the_line_holds_the_final_releases_between_its_ends(releases):
         publish(version)
     expected = ["0.9", "0.9.post1", "0.9.1", "0.10", "0.11", "1.0rc1"]
     assert releases.line("1.0rc1", "0.9") == expected
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+def versions_found(cache, *options):
+    """The releases from 1.0 to 1.2, and the one that is installed for 1.1."""
+    environments = Environments(cache, options)
+    line = Releases("squarelib", [], environments).line("1.0", "1.2")
+    python = environments.python_with(
+        environments.resolve_near_installed(["squarelib==1.1"]), "squarelib"
+    )
+    (installed,) = Path(python).parents[1].rglob("*.dist-info")
+    return line, installed.stem
+
+
+EXPECTED = (["1.0", "1.1", "1.2"], "squarelib-1.1")
+
+
+@pytest.fixture
+def three_releases():
+    for version in EXPECTED[0]:
+        publish(version)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("pyproject.toml", "[tool.uv]\noverride-dependencies = ['squarelib==1.2']"),
+        ("pyproject.toml", "[tool.uv]\nconstraint-dependencies = ['squarelib!=1.1']"),
+        ("pyproject.toml", "[tool.uv.pip]\noutput-file = 'requirements.txt'\ntarget = 'vendor'"),
+        ("uv.toml", "constraint-dependencies = ['squarelib!=1.1']"),
+        ("config/uv/uv.toml", "[pip]\noutput-file = 'requirements.txt'"),
+        ("constraints.txt", "squarelib!=1.1"),
+    ],
+)
+def test_uv_settings_neither_choose_the_release_nor_write_into_the_project(
+    three_releases, file, text, tmp_path, monkeypatch
+):
+    write(file, text)
+    write("requirements.txt", "mine")
+    if file == "constraints.txt":
+        monkeypatch.setenv("UV_CONSTRAINT", file)
+    assert versions_found(tmp_path / "cache", "--no-index", "--find-links=wheels") == EXPECTED
+    assert Path("requirements.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("pyproject.toml", "[tool.uv]\nno-index = true\nfind-links = ['wheels']"),
+        ("uv.toml", "[pip]\nno-index = true\nfind-links = ['wheels']"),
+        ("uv.toml", "[[index]]\nname = 'ours'\nurl = 'wheels'\nformat = 'flat'\ndefault = true"),
+        ("config/uv/uv.toml", "no-index = true\nfind-links = ['{root}/wheels']"),
+    ],
+)
+def test_index_settings_still_apply(three_releases, file, text, tmp_path, monkeypatch):
+    write(file, text.format(root=tmp_path))
+    write("member/pyproject.toml", "[tool.uv]\npackage = true")
+    monkeypatch.chdir("member")
+    assert versions_found(tmp_path / "cache") == EXPECTED
+
+
+def test_an_override_in_the_users_own_settings_is_named(three_releases, capsys):
+    write("config/uv/uv.toml", "override-dependencies = ['squarelib==1.2']")
+    assert bisect("--good=1.0", "--bad=1.2") == 4
+    assert "uv gave squarelib==1.2 for squarelib==1.0" in capsys.readouterr().err
+
+
+def test_a_release_is_not_judged_by_another_version(three_releases, releases):
+    write("config/uv/uv.toml", "override-dependencies = ['squarelib==1.2']")
+    with pytest.raises(ValueError, match=r"uv gave squarelib==1\.2"):
+        judged(releases, "1.0")
+
+
+def test_a_release_is_not_judged_by_an_editable_install(releases, tmp_path, monkeypatch):
+    publish("1.0", WRONG)
+    write("source/squarelib.py", RIGHT)
+    write("site/editable.pth", "import editable")
+    write(
+        "site/editable.py",
+        "import sys, importlib.machinery as m\n"
+        "class Editable:\n"
+        "    def find_spec(name, path=None, target=None):\n"
+        f"        return m.PathFinder.find_spec(name, [{str(tmp_path / 'source')!r}])\n"
+        "sys.meta_path.insert(0, Editable)\n",
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert "skipped (cannot import squarelib 1.0: an import hook" in str(judged(releases, "1.0"))
+
+
+def test_a_damaged_environment_is_not_deleted(three_releases, tmp_path):
+    arguments = (tmp_path / "cache", "--no-index", "--find-links=wheels")
+    versions_found(*arguments)
+    (home,) = Path("cache").iterdir()
+    (home / "bin/python").unlink()
+    write(home / "notes.txt", "mine")
+    assert versions_found(*arguments) == EXPECTED
+    assert (home / "notes.txt").read_text() == "mine"
+
+
+def test_a_cache_that_cannot_be_written_is_named(three_releases, tmp_path, capsys):
+    write("cache", "mine")
+    assert bisect("--good=1.0", "--bad=1.2") == 4
+    assert f"File exists: '{tmp_path / 'cache'}'" in capsys.readouterr().err
+    assert Path("cache").read_text() == "mine"
 
 
 def test_an_environment_is_kept_until_its_wheel_changes(releases):

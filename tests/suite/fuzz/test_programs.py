@@ -5,9 +5,10 @@ from gradharness.cases.build.problem import build_problem
 from gradharness.cases.discovery import bundled_cases
 from gradharness.cases.loading import load_bytes, load_file
 from gradharness.checks.runner import run
+from gradharness.core.errors import HarnessError
 from gradharness.suite.fuzz import engine
-from gradharness.suite.fuzz.program_generator import programs
-from gradharness.suite.fuzz.programs import fuzz_programs
+from gradharness.suite.fuzz.programs import programs
+from gradharness.suite.fuzz.search import fuzz_case
 from tests.project import case
 
 
@@ -47,7 +48,7 @@ def gradient_stays_on_host(monkeypatch):
 def test_a_backends_bug_is_found_and_shrunk_to_a_case(gradient_stays_on_host, tmp_path):
     backend = gradient_stays_on_host
     (template,) = load_file(bundled_cases() / "programs.yaml")
-    result = fuzz_programs(template, backend, seed=0, examples=None)
+    result = fuzz_case(template, backend, seed=0, examples=None)
     assert result.checks["device"] == "failed"
 
     (shrunk,) = load_bytes(result.fuzz.shrunk_case.encode(), tmp_path / "shrunk.yaml")
@@ -55,12 +56,25 @@ def test_a_backends_bug_is_found_and_shrunk_to_a_case(gradient_stays_on_host, tm
     assert run(build_problem(shrunk, backend, seed=0)).checks["device"] == "failed"
 
 
-def test_a_hunt_reports_what_it_finds_and_outlives_a_crash(project):
+def test_a_fault_of_the_harness_is_not_shrunk(monkeypatch):
+    def broken(array, place):
+        raise HarnessError("ours")
+
+    backend = get_backend("numpy", "sim")
+    monkeypatch.setattr(backend, "move", broken)
+    (template,) = load_file(bundled_cases() / "programs.yaml")
+    result = fuzz_case(template, backend, seed=0, examples=None)
+    assert (result.outcome, result.fuzz.shrunk_case) == ("failed", None)
+    assert [found.fault for found in result.findings] == ["harness"]
+
+
+def test_the_fuzz_command_outlives_a_crash_and_replaces_no_file(project):
     project.add(
         case("fine"),
         case("big", "return x * 2 if x.shape[0] < 5 else x * x[0]"),
         case("aborts", "import os; os.abort()"),
     )
+    project.write("reports/big-numpy-shrunk.yaml", "mine")
     finished = project.gradharness("fuzz", "cases", "--minutes=0.001", "-n3")
     assert finished.code == 1
     assert finished.outcomes == {
@@ -68,5 +82,7 @@ def test_a_hunt_reports_what_it_finds_and_outlives_a_crash(project):
         "big[numpy-fuzz]": "failed",
         "aborts[numpy-fuzz]": "failed",
     }, finished.output
-    assert (project.root / finished.results["big[numpy-fuzz]"]["fuzz"]["shrunk_file"]).exists()
+    shrunk = finished.results["big[numpy-fuzz]"]["fuzz"]
+    assert (project.root / shrunk["shrunk_file"]).read_text() == shrunk["shrunk_case"]
+    assert (project.root / "reports/big-numpy-shrunk.yaml").read_text() == "mine"
     assert "findings: 2" in finished.output

@@ -9,6 +9,7 @@ from gradharness.backends import get_backend
 from gradharness.cases.build.problem import build_problem
 from gradharness.cases.loading import load_bytes, load_file
 from gradharness.checks.runner import run
+from gradharness.core.errors import HarnessError
 from gradharness.suite.fuzz import engine
 from gradharness.suite.fuzz.plan import plan
 from gradharness.suite.fuzz.search import fuzz_case
@@ -88,6 +89,29 @@ def test_code_that_raises_at_some_size_fails():
     assert result.reason.endswith("shrunk to n=1")
 
 
+@pytest.mark.parametrize("known", [(), {"error"}])
+@pytest.mark.parametrize("when", ["len(x) > 4", "xp.any(x == 0)"])
+def test_a_fault_of_the_harness_is_neither_shrunk_nor_excused(when, known):
+    text = f"""{HEAD}allow: {{host_read: any}}
+code: |
+  from gradharness.core.errors import HarnessError
+  def f(x):
+      if {when}:
+          raise HarnessError("ours")
+      return x * x
+"""
+    result = fuzzed(text, known=known)
+    assert (result.outcome, result.fuzz.shrunk_case) == ("failed", None)
+    assert [found.fault for found in result.findings] == ["harness"]
+    assert result.fuzz.draws < 64
+
+
+def test_a_renamed_private_method_of_hypothesis_fails_loudly(monkeypatch):
+    monkeypatch.delattr(engine.HypothesisProvider, "_maybe_draw_constant")
+    with pytest.raises(HarnessError, match="_maybe_draw_constant"):
+        engine.shrink((1,), (0,), bool)
+
+
 def test_a_known_failure_is_not_shrunk_and_hides_no_other():
     known = fuzzed(PLANTED["slow_path_wrong"], known={"scalar_index"}, examples=20)
     assert (known.outcome, known.fuzz.draws, known.fuzz.shrunk_case) == ("failed", 20, None)
@@ -152,7 +176,9 @@ def test_the_draws_depend_on_the_seed_alone(tmp_path, monkeypatch):
     sys.modules["literals"].__file__ = str(source)
     before = hypothesis.settings()
     assert plan(space, 0, 400, compiles=False) == first
-    assert [d.form for d in plan(space, 1, 400, compiles=False)] != [d.form for d in first]
+    assert [d.signature for d in plan(space, 1, 400, compiles=False)] != [
+        d.signature for d in first
+    ]
     assert repr(hypothesis.settings()) == repr(before)
     assert list(tmp_path.iterdir()) == [source]
 

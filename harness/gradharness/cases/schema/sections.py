@@ -64,7 +64,7 @@ def _specifier(text: str) -> str:
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise Invalid(f"expected a regular expression: {error}") from None
     return text
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from gradharness.cases.errors import Invalid, Key, dotted, shown
 from gradharness.cases.yaml import matrix, snippets
-from gradharness.cases.yaml.tree import Node, Text, parse
+from gradharness.cases.yaml.tree import TEXT_KEYS, Node, Text, parse
 
 # YAML forbids these markers anywhere else, so a document can be cut out without being understood.
 _MARKER = re.compile(r"^(?:(?:%.*\n(?:[ \t]*(?:#.*)?\n)*+){0,9}---|\.\.\.)(?=\s|\Z)", re.MULTILINE)
-_PROSE = {"name", "title", "description", "source", "tags"}  # where 1.10 is not the number 1.1
 
 
 def read(content: bytes, default_name: str) -> list[dict[str, Any]]:
@@ -82,7 +81,7 @@ def _plain(node: Node, key: Key, lines: dict[str, int]) -> Any:
     if isinstance(content, Text):
         if snippets.holds_code(key) and isinstance(content.value, str):
             return _snippet(content, key)
-        return content.text if key[0] in _PROSE and not node.is_null else content.value
+        return content.text if key[0] in TEXT_KEYS and not node.is_null else content.value
     plain = {}
     for name, child in content.items() if isinstance(content, dict) else enumerate(content):
         if child.line != node.line:

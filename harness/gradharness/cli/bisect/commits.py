@@ -1,6 +1,7 @@
-"""Bisecting a git history in a scratch clone. The user's repository is only ever read."""
+"""The commits of a git repository, as a history to bisect. All work is in a scratch clone."""
 
 import os
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -9,6 +10,9 @@ from pathlib import Path
 from gradharness.cli.bisect.probe import Judgement, Probe
 from gradharness.cli.bisect.search import Flip, Judge
 from gradharness.cli.bisect.tools import ToolFailed, call
+
+# The settings that say where to fetch from, and how. A partial clone needs them for a checkout.
+_REMOTE_SETTINGS = r"(remote|http|credential|url)\.|core\.sshcommand|extensions\.partialclone"
 
 
 class Commits:
@@ -23,10 +27,10 @@ class Commits:
             ) from None
         self._clone = scratch.resolve() / self._tree.name
         self._setup = setup
-        # Set in a git hook, these would point the clone's commands at the user's repository.
+        # In a git hook, these would point the clone's commands at the user's repository.
         local = call("git", "rev-parse", "--local-env-vars").split()
         self._env = {name: value for name, value in os.environ.items() if name not in local}
-        self._git("clone", "--quiet", "--shared", "--no-checkout", ".", str(self._clone))
+        self._make_clone()
 
     def label(self, commit: str) -> str:
         return self._git("log", "-1", "--no-show-signature", "--format=%h %s", commit, "--")
@@ -43,7 +47,7 @@ class Commits:
         )
 
     def inside(self, flip: Flip) -> list[str]:
-        """The branch that a merge brought in, if the flip is at a merge."""
+        """Return the commits of the merged branch, if the flip is at a merge."""
         parents = self._git("rev-parse", f"{flip.after}^@").split()
         if flip.skipped or len(parents) != 2:
             return []
@@ -54,16 +58,16 @@ class Commits:
             return []
 
     def judge(self, probe: Probe) -> Judge:
-        # A case or a helper that is not committed yet is part of the test, at every commit.
+        # Untracked Python files may be helpers of the case, so every commit gets them.
         untracked = self._git("ls-files", "-z", "--others", "--exclude-standard", "*.py")
         helpers = [self._tree / name for name in untracked.split("\0") if name]
         import_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-        orders = {"tree": str(self._tree), "clone": str(self._clone)}
+        target = {"tree": str(self._tree), "clone": str(self._clone)}
 
         def judge(commit: str) -> Judgement:
             self._check_out(commit)
             for helper in helpers:
-                if not self._twin(helper).exists():
+                if not self._in_clone(helper).exists():
                     self._copy_in(helper)
             if self._setup is not None:
                 try:
@@ -72,26 +76,51 @@ class Commits:
                     return Judgement("skipped", f"--setup failed: {str(error)[-200:]}")
             inside = probe.file.is_relative_to(self._tree)
             fixed = replace(probe, file=self._copy_in(probe.file)) if inside else probe
-            folder = self._twin(Path.cwd().resolve())
-            folder.mkdir(parents=True, exist_ok=True)
-            return fixed.run(sys.executable, folder, orders, import_path)
+            folder = self._in_clone(Path.cwd().resolve())
+            self._make_folder(folder)
+            return fixed.run(sys.executable, folder, target, import_path)
 
         return judge
 
-    def _check_out(self, commit: str) -> None:
-        in_clone = ("-C", str(self._clone), "-c", f"core.hooksPath={os.devnull}")
-        self._git(*in_clone, "checkout", "--quiet", "--force", "--detach", commit)
-        # Also bytecode, which Python would trust for a file of the same size and second.
-        self._git(*in_clone, "clean", "--quiet", "-xdff")
+    def _make_clone(self) -> None:
+        """Make a repository that shares the user's objects, and fetches any that are missing.
 
-    def _twin(self, path: Path) -> Path:
+        `git clone --shared` cannot, as it drops a partial clone's remotes and copies a shallow one.
+        """
+        ours = self._clone / ".git"
+        theirs = self._tree / self._git("rev-parse", "--git-common-dir")
+        hashes = self._git("rev-parse", "--show-object-format")
+        self._git("init", "--quiet", f"--object-format={hashes}", str(self._clone))
+        (ours / "objects/info/alternates").write_bytes(os.fsencode(theirs / "objects"))
+        if (theirs / "shallow").exists():
+            shutil.copy(theirs / "shallow", ours)
+        for setting in self._git("config", "--local", "--includes", "--list", "-z").split("\0"):
+            if re.match(_REMOTE_SETTINGS, setting):
+                self._git_in_clone("config", "--add", *setting.split("\n", 1))
+        # A build may take its version number from the tags.
+        tags = self._git("for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags")
+        self._git_in_clone("update-ref", "--stdin", given=tags and f"{tags}\n")
+
+    def _check_out(self, commit: str) -> None:
+        self._git_in_clone("checkout", "--quiet", "--force", "--detach", self._commit(commit))
+        # This removes bytecode too, which Python trusts if the size and the time stamp match.
+        self._git_in_clone("clean", "--quiet", "-xdff")
+
+    def _in_clone(self, path: Path) -> Path:
         return self._clone / path.relative_to(self._tree)
 
     def _copy_in(self, file: Path) -> Path:
-        twin = self._twin(file)
-        twin.parent.mkdir(parents=True, exist_ok=True)
-        twin.unlink(missing_ok=True)  # never write through a link
-        return shutil.copyfile(file, twin)
+        copy = self._in_clone(file)
+        self._make_folder(copy.parent)
+        copy.unlink(missing_ok=True)  # It may be a link.
+        return shutil.copyfile(file, copy)
+
+    def _make_folder(self, folder: Path) -> None:
+        """Create a folder in the clone, in place of any link that would lead a write out of it."""
+        for path in reversed([folder, *folder.parents]):
+            if path.is_relative_to(self._clone) and not path.resolve().is_relative_to(self._clone):
+                path.unlink()
+        folder.mkdir(parents=True, exist_ok=True)
 
     def _commit(self, revision: str) -> str:
         try:
@@ -102,13 +131,17 @@ class Commits:
             ) from None
 
     def _path(self, ancestor: str, descendant: str) -> list[str]:
-        """From one to the other, by first parents where they lead there; empty if nothing does."""
+        """Return a path between two commits that prefers first parents, or [] if there is none."""
         listing = self._git("rev-list", "--ancestry-path", "--parents", f"{ancestor}..{descendant}")
         parents = {commit: rest for commit, *rest in map(str.split, listing.splitlines())}
         path = [descendant] if descendant in parents else []
         while path and path[-1] != ancestor:
             path.append(next(p for p in parents[path[-1]] if p in parents or p == ancestor))
         return path[::-1]
+
+    def _git_in_clone(self, *arguments: str, given: str = "") -> None:
+        no_hooks = ("-c", f"core.hooksPath={os.devnull}")
+        call("git", *no_hooks, *arguments, folder=self._clone, env=self._env, given=given)
 
     def _git(self, *arguments: str) -> str:
         return call("git", *arguments, folder=self._tree, env=self._env).rstrip("\n")

@@ -1,11 +1,14 @@
-"""Throw-away environments made by uv, each laid over the current one.
+"""Disposable virtual environments, made by uv and layered over the current one.
 
-An environment holds only what must differ for one release. All else is borrowed from the current
-environment, so a case finds what it usually does, and no framework is downloaded twice.
+An environment holds only the packages that must differ for one release. It imports the rest from
+the current environment, so a case finds its usual packages and no framework is downloaded twice.
 """
 
 import contextlib
 import hashlib
+import itertools
+import json
+import os
 import shutil
 import sys
 import tempfile
@@ -23,13 +26,20 @@ import gradharness
 from gradharness.cli.bisect.tools import ToolFailed, call
 from gradharness.report.folder import write_atomically
 
+# Of the project's uv settings, only those that say where packages come from are kept. Overrides
+# and constraints would change which release is tested, and `output-file` writes into the project.
+_LOCATIONS = {"index-url", "extra-index-url", "find-links", "url"}
+_ACCESS = {"keyring-provider", "allow-insecure-host", "native-tls", "system-certs", "offline"}
+_KEPT = {"pip", "index", "no-index", "index-strategy", "torch-backend", *_LOCATIONS, *_ACCESS}
+_DROPPED_VARIABLES = {"UV_OVERRIDE", "UV_CONSTRAINT", "UV_EXCLUDE"}
+
 
 @dataclass(frozen=True)
 class Pin:
     name: str
     version: str
     published: datetime | None
-    files: str  # their URLs and hashes, which tell apart builds of the same version
+    files: str  # URLs and hashes, which distinguish builds of the same version
 
     def __str__(self) -> str:
         return f"{self.name}=={self.version}"
@@ -37,30 +47,29 @@ class Pin:
 
 class Environments:
     def __init__(self, cache: Path, index_options: Sequence[str]) -> None:
-        self._uv = _find_uv()
+        self._program = _find_uv()
         self._cache = cache
         self._index_options = index_options
-        # Reversed, so that of two copies the one that Python imports is kept.
+        self._settings = _project_index_settings()
+        # Reversed, so that of two installed copies the one that Python imports wins.
         self._installed: dict[str, str] = {
             canonicalize_name(found.name): found.version.partition("+")[0]
             for found in reversed(list(metadata.distributions()))
             if found.name
         }
 
-    def resolve(self, requirements: Iterable[str], *options: str) -> list[Pin]:
-        lock = self._compile(requirements, "--format=pylock.toml", *options)
+    def resolve(self, requirements: Sequence[str], *options: str) -> list[Pin]:
+        lock = self._compile(requirements, "pylock.toml", "", *options)
         return [_pin(entry) for entry in tomllib.loads(lock).get("packages", [])]
 
     def resolve_near_installed(self, requirements: Sequence[str]) -> list[Pin]:
-        with tempfile.TemporaryDirectory() as folder:
-            # uv keeps the versions in an existing output file wherever it can.
-            wishes = Path(folder, "wishes.txt")
-            wishes.write_text("".join(f"{n}=={v}\n" for n, v in self._installed.items()))
-            pins = self._compile(requirements, "--no-annotate", f"--output-file={wishes}")
+        """Resolve, preferring the versions that are installed."""
+        installed = "".join(f"{name}=={version}\n" for name, version in self._installed.items())
+        pins = self._compile(requirements, "requirements.txt", installed, "--no-annotate")
         return self.resolve(pins.splitlines(), "--no-deps")
 
     def python_with(self, pins: Iterable[Pin], package: str) -> str:
-        """The interpreter of an environment with these versions. `package` is never borrowed."""
+        """Return the interpreter of an environment with these versions, and its own `package`."""
         needed = [
             pin
             for pin in pins
@@ -68,35 +77,48 @@ class Environments:
         ]
         key = hashlib.sha256(repr((sys.version, sys.prefix, needed)).encode()).hexdigest()[:12]
         version = next(pin.version for pin in needed if pin.name == package)
-        home = self._cache / f"{package}-{version}-{key}"
-        if not _python(home).exists():
+        homes = (self._cache / f"{package}-{version}-{key}-{n}" for n in itertools.count())
+        # A folder with no interpreter is damaged, or not ours. Either way it is left alone.
+        home = next(h for h in homes if _python(h).exists() or not os.path.lexists(h))
+        if not home.exists():
             self._build(home, needed)
-        borrowing = (f"import site; site.addsitedir({entry!a})\n" for entry in _import_path())
-        packages = next(home.glob("[Ll]ib/**/site-packages"))
-        write_atomically(packages / "borrowed.pth", "".join(borrowing))
+        lines = (f"import site; site.addsitedir({entry!a})\n" for entry in _import_path())
+        write_atomically(
+            next(home.glob("[Ll]ib/**/site-packages")) / "borrowed.pth", "".join(lines)
+        )
         return str(_python(home))
 
     def _build(self, home: Path, pins: Sequence[Pin]) -> None:
         self._cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self._cache) as workshop:
-            draft = Path(workshop, "environment")
-            call(self._uv, "venv", "-q", "--relocatable", f"--python={sys.executable}", draft)
-            # uv would take a local wheel that has been rebuilt from its own cache.
-            local = [f"--refresh-package={pin.name}" for pin in pins if "file:" in pin.files]
-            self._pip("install", _python(draft), "--no-deps", *local, *map(str, pins))
-            if not _python(home).exists():
-                shutil.rmtree(home, ignore_errors=True)
-                with contextlib.suppress(FileExistsError):  # another search was faster
-                    draft.rename(home)
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self._cache) as folder:
+            draft = Path(folder, "environment")
+            self._uv("venv", "-q", "--relocatable", f"--python={sys.executable}", draft)
+            # uv would serve a rebuilt local wheel from its own cache.
+            local = [f"--reinstall-package={pin.name}" for pin in pins if "file:" in pin.files]
+            options = [f"--python={_python(draft)}", "--no-deps", *self._index_options, *local]
+            self._uv("pip", "install", *options, *map(str, pins))
+            try:
+                draft.rename(home)
+            except OSError:
+                if not _python(home).exists():  # If it does, another search was faster.
+                    raise
 
-    def _compile(self, requirements: Iterable[str], *options: str) -> str:
-        return self._pip(
-            "compile", sys.executable, "-", "--no-header", *options, given="\n".join(requirements)
-        )
+    def _compile(self, requirements: Sequence[str], name: str, preferred: str, *extra: str) -> str:
+        """Return the resolution, in the format that the file name `name` implies."""
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, name)
+            if preferred:  # uv keeps the versions in an existing output file wherever it can.
+                output.write_text(preferred)
+            options = [f"--python={sys.executable}", "--no-header", *self._index_options, *extra]
+            return self._uv("pip", "compile", "-", "-o", output, *options, given=requirements)
 
-    def _pip(self, verb: str, python: str | Path, *options: str, given: str = "") -> str:
-        common = [f"--python={python}", "--color=never", *self._index_options]
-        return call(self._uv, "pip", verb, *common, *options, given=given)
+    def _uv(self, *arguments: str | Path, given: Sequence[str] = ()) -> str:
+        """Run uv for a stand-in project. It still reads the user's and the system's settings."""
+        env = {name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES}
+        with tempfile.TemporaryDirectory() as project:
+            Path(project, "pyproject.toml").write_bytes(f"tool.uv = {self._settings}".encode())
+            command = (self._program, "--color=never", f"--project={project}", *arguments)
+            return call(*command, given="\n".join(given), env=env)
 
 
 def _pin(entry: dict[str, Any]) -> Pin:
@@ -105,6 +127,35 @@ def _pin(entry: dict[str, Any]) -> Pin:
         raise ToolFailed(f"{entry['name']} does not come from an index")
     times = [file["upload-time"] for file in files if "upload-time" in file]
     return Pin(entry["name"], entry["version"], min(times, default=None), repr(files))
+
+
+def _project_index_settings() -> str:
+    """Return the nearest index settings in or above the working directory, as a TOML table."""
+    folders = (Path.cwd(), *Path.cwd().parents)
+    for file in (folder / name for folder in folders for name in ("uv.toml", "pyproject.toml")):
+        try:
+            table = tomllib.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+        table = table if file.name == "uv.toml" else table.get("tool", {}).get("uv", {})
+        if kept := _kept(table):
+            return _toml(kept, file.parent)
+    return "{}"
+
+
+def _kept(table: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: _kept(v) if key == "pip" else v for key, v in table.items() if key in _KEPT}
+    return {key: value for key, value in kept.items() if value != {}}
+
+
+def _toml(value: Any, folder: Path, key: str = "") -> str:
+    """Return a setting as inline TOML, with paths that were relative to `folder` made absolute."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{k} = {_toml(v, folder, k)}' for k, v in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(_toml(item, folder, key) for item in value)}]"
+    is_path = key in _LOCATIONS and "://" not in value
+    return json.dumps(str(folder / value) if is_path else value, ensure_ascii=False)
 
 
 def _import_path() -> list[str]:

@@ -50,12 +50,12 @@ class Probe:
     check: CheckName | None = None  # the only one that counts
 
     def run(
-        self, python: str, folder: Path, orders: Mapping[str, object], import_path: str = ""
+        self, python: str, folder: Path, target: Mapping[str, object], import_path: str = ""
     ) -> Judgement:
-        """`orders` are the keyword arguments of `child.prepare`."""
+        """`target` are the keyword arguments of `child.prepare`."""
         with tempfile.TemporaryDirectory(prefix="gradharness-probe-") as report:
             command = [
-                *(python, "-P", "-m", "gradharness.cli.bisect.child", json.dumps(orders)),
+                *(python, "-P", "-m", "gradharness.cli.bisect.child", json.dumps(target)),
                 *(str(self.file), f"--grad-case={self.case}", f"--grad-backend={self.backend}"),
                 *(*self.settings.as_options(), f"--grad-report={report}"),
                 *("-k", f"not [{self.backend}-bug-", "-n", "0", "-q"),

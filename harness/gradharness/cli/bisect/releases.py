@@ -1,4 +1,4 @@
-"""Bisecting the published releases of a package."""
+"""The published releases of a package, as a history to bisect."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +15,10 @@ from gradharness.cli.bisect.probe import Judgement, Probe
 from gradharness.cli.bisect.search import Flip, Judge
 from gradharness.cli.bisect.tools import ToolFailed
 
-# These work only in matching pairs, which old releases do not declare.
+# These must have matching versions, which their old releases do not declare.
 _COMPANIONS = {"jax": ["jaxlib"], "jaxlib": ["jax"]}
-# A release and its companion are not uploaded in the same minute.
-_SETTLING = timedelta(days=2)
+# A companion may be uploaded somewhat later than its release.
+_UPLOAD_DELAY = timedelta(days=2)
 
 _CONTROL = """\
 title: gradharness works on this release
@@ -45,7 +45,7 @@ class Releases:
         return f"{self.name} {version}"
 
     def line(self, good: str, bad: str) -> list[str]:
-        """uv lists no releases, so ask it for the lowest one above the last, again and again."""
+        """List the releases. uv has no command for that, so it is asked for each next one."""
         first, last = sorted([_version(good), _version(bad)])
         if first == last:
             raise ValueError(f"--good and --bad are the same release, {self.label(good)}")
@@ -53,12 +53,12 @@ class Releases:
             if self._lowest(f"=={end}") is None:
                 raise ValueError(f"no release of {self.name} is numbered {end}, for this Python")
         line = [first]
-        # Not ">", which passes over the post-releases of a version.
+        # ">" would skip the post-releases of a version.
         while (pin := self._lowest(f">={first}", *(f"!={seen}" for seen in line))) and (
             following := Version(pin.version)
         ) < last:
             line.append(following)
-        return [str(version) for version in (*line, last)]
+        return [str(v) for v in (first, *(v for v in line[1:] if not v.is_prerelease), last)]
 
     def judge(self, probe: Probe) -> Judge:
         def judge(version: str) -> Judgement:
@@ -70,7 +70,7 @@ class Releases:
                     skips[""] = Judgement("skipped", f"cannot be installed: {error}")
                     continue
                 if python not in skips:
-                    if (judgement := self._run(probe, python)).state != "skipped":
+                    if (judgement := self._run(probe, python, version)).state != "skipped":
                         return judgement
                     skips[python] = judgement
             return next(iter(skips.values()))
@@ -83,42 +83,51 @@ class Releases:
     def _lowest(self, *specifiers: str) -> Pin | None:
         wanted = self.name + ",".join(specifiers)
         try:
-            return self._environments.resolve([wanted], "--no-deps", "--resolution=lowest")[0]
+            pins = self._environments.resolve([wanted], "--no-deps", "--resolution=lowest")
         except ToolFailed as error:
-            # Anything else, such as an index that does not answer, must not shorten the line.
+            # Anything else, such as an index that does not answer, must not hide releases.
             if "No solution found" in str(error):
                 return None
             raise
+        if not pins or not Requirement(wanted).specifier.contains(pins[0].version, True):
+            found = pins[0] if pins else "nothing"
+            raise ValueError(f"uv gave {found} for {wanted}: your uv.toml must not override it")
+        return pins[0]
 
     def _resolutions(self, version: str) -> Iterator[Callable[[], list[Pin]]]:
-        """First change as little as can be; failing that, take what was current at the time."""
+        """Yield ways to choose dependencies: near those installed, then as at the release date."""
         wanted = [f"{self._spelling}=={version}", *self._extra]
 
-        def of_its_time() -> list[Pin]:
+        def at_release_date() -> list[Pin]:
             pin = self._lowest(f"=={version}")
             published = pin.published if pin else None
-            cutoff = [f"--exclude-newer={(published + _SETTLING).isoformat()}"] if published else []
+            cutoff = (
+                [f"--exclude-newer={(published + _UPLOAD_DELAY).isoformat()}"] if published else []
+            )
             return self._environments.resolve(wanted, *cutoff)
 
         yield lambda: self._environments.resolve_near_installed(wanted)
-        yield of_its_time
+        yield at_release_date
 
-    def _run(self, probe: Probe, python: str) -> Judgement:
-        """A failure counts only where the simplest case passes: else it may be the harness's."""
-        orders = {"package": self.name}
+    def _run(self, probe: Probe, python: str, version: str) -> Judgement:
+        """Judge a release. A failure counts only if a trivial control case passes there.
+
+        If the control fails, the guards may not work on this release, so the cpu is tried.
+        """
+        target = {"package": self.name, "version": version}
         with tempfile.TemporaryDirectory(prefix="gradharness-control-") as folder:
             file = Path(folder, "control.yaml")
             file.write_text(_CONTROL)
             for device in dict.fromkeys([probe.settings.device, "cpu"]):
                 settings = replace(probe.settings, device=device)
-                judgement = replace(probe, settings=settings).run(python, Path.cwd(), orders)
+                judgement = replace(probe, settings=settings).run(python, Path.cwd(), target)
                 if judgement.state == "passes" or judgement.detail.startswith("cannot import"):
                     break
                 control = Probe(file, file.stem, probe.backend, replace(settings, fuzz=0))
-                if (sound := control.run(python, file.parent, orders)).state == "passes":
+                if (baseline := control.run(python, file.parent, target)).state == "passes":
                     break
             else:
-                return Judgement("skipped", f"gradharness cannot run on it: {sound.detail}")
+                return Judgement("skipped", f"gradharness cannot run on it: {baseline.detail}")
         if device == probe.settings.device:
             return judgement
         detail = "; ".join(filter(None, [judgement.detail, "on the cpu, without guards"]))

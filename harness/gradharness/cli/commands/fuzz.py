@@ -1,4 +1,4 @@
-"""Hunt for longer, on all cores: in generated programs, or with more draws of the cases named."""
+"""Fuzz for longer, on all cores: generated programs, or more draws of the cases named."""
 
 import argparse
 import shlex
@@ -19,17 +19,17 @@ from gradharness.report.folder import ReportFolder
 from gradharness.report.text import explain
 from gradharness.report.verdict import failed_checks, verdict_of
 from gradharness.report.writer import ReportWriter, with_shown_paths
-from gradharness.suite.fuzz.pool import Round, Target, hunt
+from gradharness.suite.fuzz.pool import Round, Target, run_rounds
 from gradharness.suite.settings import Settings
 from gradharness.suite.worker_resources import affordable_workers
 
 _DRAWS_PER_ROUND = 40
-_SECONDS_BETWEEN_LINES = 15  # of progress, where it cannot be redrawn in place
+_SECONDS_BETWEEN_LINES = 15  # of progress, if the output is not a terminal
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="case files, folders")
-    parser.add_argument("--minutes", type=float, default=1, help="how long to hunt (default: 1)")
+    parser.add_argument("--minutes", type=float, default=1, help="how long to fuzz (default: 1)")
     parser.add_argument("-n", type=int, metavar="N", help="processes (default: one for each core)")
     for name in ("backend", "case", "device", "seed", "report"):
         parser.add_argument(f"--grad-{name}", **OPTIONS[name])
@@ -52,23 +52,24 @@ def main(args: argparse.Namespace) -> int:
     environment, seconds = describe_environment(settings.seed), args.minutes * 60
     with ReportWriter(ReportFolder(Path(args.grad_report or "reports"))) as writer:
         writer.start_run(environment)
-        bag, progress, complete = _Bag(writer), _Progress(seconds), True
+        outcomes, progress, complete = _Outcomes(writer), _Progress(seconds), True
+        rounds = run_rounds(targets, settings, seconds, args.n or affordable_workers())
         try:
-            with closing(
-                hunt(targets, settings, seconds, args.n or affordable_workers())
-            ) as rounds:
+            with closing(rounds):
                 for ended in rounds:
-                    if ended is not None and (new := bag.add(*ended)):
+                    if ended is not None and (new := outcomes.add(*ended)):
                         writer.add_result(new, infos[new.case])
-                        progress.interrupt(f"{new.id}\n{explain(new)}\n")
-                    progress.show(bag)
+                        progress.print(f"{new.id}\n{explain(new)}\n")
+                    progress.show(outcomes)
         except KeyboardInterrupt:
             complete = False
 
-        run = Run(environment=environment, results=bag.results(), cases=infos, complete=complete)
+        run = Run(
+            environment=environment, results=outcomes.results(), cases=infos, complete=complete
+        )
         writer.publish(run)
         verdict, shown = verdict_of(run), shown_path(writer.folder.path, Path.cwd())
-        progress.interrupt(f"{bag}\nreport: {shown}\n{verdict}")
+        progress.print(f"{outcomes}\nreport: {shown}\n{verdict}")
     return verdict.exit_code
 
 
@@ -81,8 +82,8 @@ def _chosen_cases(args: argparse.Namespace) -> list[Case]:
     return [c for c in cases if c.fuzzes and (not args.grad_case or c.name in args.grad_case)]
 
 
-class _Bag:
-    """For each target, one result of each way to fail; failing that, its best result."""
+class _Outcomes:
+    """For each target, one result for each set of failed checks, or else its best result."""
 
     def __init__(self, writer: ReportWriter) -> None:
         self._writer = writer
@@ -90,9 +91,9 @@ class _Bag:
         self._failures: dict[tuple[Target, tuple[str, ...]], Result] = {}
         self._others: dict[Target, Result] = {}
 
-    def add(self, played: Round, result: Result) -> Result | None:
-        """Gives the result back if it is a new way to fail."""
-        target, result = played.target, _named(played, result)
+    def add(self, job: Round, result: Result) -> Result | None:
+        """Record a round. Return its result if it is a new kind of failure."""
+        target, result = job.target, _labelled(job, result)
         self._draws[target] += result.fuzz.draws if result.fuzz else 0
         if result.outcome != "failed":
             if target not in self._others or result.outcome == "passed":
@@ -120,11 +121,12 @@ class _Bag:
         return f"draws: {draws_text or 'none yet'}; findings: {len(self._failures)}"
 
 
-def _named(played: Round, result: Result) -> Result:
-    target, here = played.target, Path.cwd()
+def _labelled(job: Round, result: Result) -> Result:
+    """Add the id and the rerun command. With `--grad-device=cuda`, a missing device fails."""
+    target, here = job.target, Path.cwd()
     name = f"{target.case}[{target.backend}-fuzz]"
-    rerun = ["gradharness", "run", f"{target.file}::{name}", *played.settings.as_options()]
-    if result.device == NOWHERE and played.settings.device == "cuda":
+    rerun = ["gradharness", "run", f"{target.file}::{name}", *job.settings.as_options()]
+    if result.device == NOWHERE and job.settings.device == "cuda":
         result = replace(result, outcome="failed")
     result = replace(result, id=f"{shown_path(target.file, here)}::{name}", rerun=shlex.join(rerun))
     return with_shown_paths(replace(result, case=target.case, kind="fuzz"), here)
@@ -135,16 +137,16 @@ class _Progress:
         self._seconds, self._live = seconds, sys.stdout.isatty()
         self._started = self._last_shown = time.monotonic()
 
-    def show(self, bag: _Bag) -> None:
+    def show(self, outcomes: _Outcomes) -> None:
         now = time.monotonic()
         elapsed = now - self._started
         filled = min(20, int(20 * elapsed / self._seconds))
-        line = f"[{'#' * filled:-<20}] {elapsed:.0f}/{self._seconds:.0f} s  {bag}"
+        line = f"[{'#' * filled:-<20}] {elapsed:.0f}/{self._seconds:.0f} s  {outcomes}"
         if self._live:
             print(f"\r\x1b[K{line}", end="", flush=True)
         elif now > self._last_shown + _SECONDS_BETWEEN_LINES:
             print(line, flush=True)
             self._last_shown = now
 
-    def interrupt(self, text: str) -> None:
+    def print(self, text: str) -> None:
         print(("\r\x1b[K" if self._live else "") + text, flush=True)

@@ -1,1 +1,1 @@
-"""Fuzzing: many draws of a case, and the smallest one that fails as a case of its own."""
+"""Fuzzing: check many draws of a case, and save the smallest failing one. Start at `search`."""

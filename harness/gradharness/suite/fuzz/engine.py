@@ -1,10 +1,9 @@
-"""Hypothesis, made to depend on a seed alone: not on profiles, a database or loaded modules."""
+"""Drawing and shrinking with Hypothesis. Results depend only on the seed, not on its profiles."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import TypeVar
-from unittest import mock
 
 import hypothesis
 from hypothesis import Phase
@@ -12,12 +11,14 @@ from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 from hypothesis.internal.conjecture.providers import HypothesisProvider
 
+from gradharness.hooking.patching import patched
+
 T = TypeVar("T")
 Point = tuple[int, ...]
 
 
 def examples(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
-    """What Hypothesis draws; fewer than `count` if the strategy has no more."""
+    """Return `count` examples, or fewer if the strategy has no more."""
     drawn: list[T] = []
 
     def keep(example: T) -> bool:
@@ -31,7 +32,7 @@ def examples(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
 def find(
     strategy: st.SearchStrategy[T], holds: Callable[[T], bool], count: int, seed: int
 ) -> T | None:
-    """The simplest example for which `holds`, if one of `count` draws leads to it."""
+    """Return the simplest example that satisfies `holds`, or None if none of `count` draws does."""
     settings = hypothesis.settings(
         backend="hypothesis",
         database=None,
@@ -42,13 +43,17 @@ def find(
         print_blob=False,
         verbosity=hypothesis.Verbosity.quiet,
     )
-    with _without_constants(), contextlib.suppress(NoSuchExample):
+    # Hypothesis would mix in literals from the source of imported modules, and cache them on disk.
+    no_constants = patched(
+        HypothesisProvider, "_maybe_draw_constant", lambda _: lambda *_, **__: None
+    )
+    with no_constants, contextlib.suppress(NoSuchExample):
         return hypothesis.find(strategy, holds, settings=settings, random=Random(seed))
     return None
 
 
 def shrink(start: Point, floors: Sequence[int], holds: Callable[[Point], bool]) -> Point:
-    """A least point between `floors` and `start` for which `holds`, as it does for `start`."""
+    """Return a minimal point between `floors` and `start`. Both it and `start` satisfy `holds`."""
     started = False
 
     def from_start(point: Point) -> bool:
@@ -56,19 +61,8 @@ def shrink(start: Point, floors: Sequence[int], holds: Callable[[Point], bool]) 
         started = started or point == start
         return started and holds(point)
 
-    # Hypothesis shrinks only what it drew. Whatever it draws above the start stands for the start.
+    # Hypothesis shrinks only what it drew itself, so nearly every draw is clamped to `start`.
     def coordinate(floor: int, top: int) -> st.SearchStrategy[int]:
         return st.integers(floor, top + 2**40).map(lambda n: min(n, top))
 
     return find(st.tuples(*map(coordinate, floors, start)), from_start, 1000, seed=0) or start
-
-
-@contextlib.contextmanager
-def _without_constants() -> Iterator[None]:
-    """Hypothesis mixes in literals from the source of whatever is imported, cached on disk."""
-    with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", _no_constant):
-        yield
-
-
-def _no_constant(*_: object, **__: object) -> None:
-    return None

@@ -1,4 +1,4 @@
-"""Fuzzing for as long as there is time: fuzz items, seed after seed, in several processes."""
+"""Fuzz for a given time: run fuzz items with seed after seed, in a pool of processes."""
 
 import itertools
 import multiprocessing
@@ -14,16 +14,17 @@ from pathlib import Path
 from gradharness.backends import get_backend
 from gradharness.cases.loading import load_file
 from gradharness.cases.schema.case import Case
-from gradharness.core.errors import Unavailable
+from gradharness.core.errors import HarnessError, Unavailable
 from gradharness.core.findings import error_result
 from gradharness.core.names import BackendName
 from gradharness.core.results import NOWHERE, Result
+from gradharness.suite.fuzz.run_draw import blames_code
 from gradharness.suite.items import Item, run_item
 from gradharness.suite.settings import Settings
 from gradharness.suite.worker_resources import take_share
 
 _START_UP = 120.0  # seconds that loading the frameworks may add to a case's timeout
-_TICK = 0.5
+_TICK = 0.5  # seconds
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,10 @@ class _Worker:
     since: float = 0.0
 
 
-def hunt(
+def run_rounds(
     targets: Sequence[Target], settings: Settings, seconds: float, processes: int
 ) -> Generator[tuple[Round, Result] | None, None, None]:
-    """Each round as it ends, and None now and then in between. Every target gets equal time."""
+    """Yield each round as it ends, and None at least every `_TICK`. Targets get equal time."""
     workers = [_start(number, processes) for number in range(processes)]
     deadline, seeds = time.monotonic() + seconds, itertools.count(settings.seed)
     spent = dict.fromkeys(targets, 0.0)
@@ -72,34 +73,35 @@ def hunt(
             wait([worker.pipe for worker in workers], _TICK)
             yield None
             for worker in workers.copy():
-                if (played := worker.round) is None or (result := _collect(worker, played)) is None:
+                if (job := worker.round) is None or (result := _collect(worker, job)) is None:
                     continue
                 worker.round = None
-                if result.outcome == "skipped":
-                    spent.pop(played.target, None)
-                elif played.target in spent:
-                    spent[played.target] += time.monotonic() - worker.since
-                if result.checks.get("error") == "failed":  # It may have spoilt the process.
+                if result.outcome == "skipped" or not blames_code(result):  # No seed will help.
+                    spent.pop(job.target, None)
+                elif job.target in spent:
+                    spent[job.target] += time.monotonic() - worker.since
+                if result.checks.get("error") == "failed":  # The process may be corrupted.
                     worker.process.kill()
                     workers[worker.number] = _start(worker.number, processes)
-                yield played, result
+                yield job, result
     finally:
         for worker in workers:
             worker.process.kill()
 
 
-def _collect(worker: _Worker, played: Round) -> Result | None:
+def _collect(worker: _Worker, job: Round) -> Result | None:
+    """Return the result of the worker's round, or None if it is still running."""
     if worker.pipe.poll():
         with suppress(EOFError, OSError):
             result: Result = worker.pipe.recv()
             return result
-        fate = "died"
-    elif time.monotonic() > worker.since + played.target.timeout + _START_UP:
-        fate = "hung"
+        what = "died"
+    elif time.monotonic() > worker.since + job.target.timeout + _START_UP:
+        what = "hung"
     else:
         return None
-    message = f"the worker process {fate}"
-    return error_result(played.target.backend, played.settings.device, message, None)
+    message = f"the worker process {what}"
+    return error_result(job.target.backend, job.settings.device, message, None)
 
 
 def _start(number: int, processes: int) -> _Worker:
@@ -116,14 +118,16 @@ def _serve(pipe: Connection, number: int, processes: int) -> None:
     take_share(number, processes)
     with suppress(EOFError, BrokenPipeError):
         while True:
-            pipe.send(_play(pipe.recv()))
+            pipe.send(_run_round(pipe.recv()))
 
 
-def _play(played: Round) -> Result:
-    target, settings = played.target, played.settings
+def _run_round(job: Round) -> Result:
+    target, settings = job.target, job.settings
     try:
         backend = get_backend(target.backend, settings.device)
     except Unavailable as reason:
         return Result(backend=target.backend, device=NOWHERE, outcome="skipped", reason=str(reason))
+    except HarnessError as error:
+        return error_result(target.backend, settings.device, str(error), None, "harness")
     cases = {case.name: case for case in load_file(target.file) if isinstance(case, Case)}
     return run_item(Item(cases[target.case], target.backend, "fuzz"), backend, settings)

@@ -1,4 +1,4 @@
-"""What may vary from one draw of a case to the next, and the case that each draw amounts to."""
+"""What may vary between the draws of a case, and how a draw becomes a case with fixed values."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,16 +10,10 @@ from numpy.random import Generator
 
 from gradharness.cases.build.input_values import conformed, drawn, generator
 from gradharness.cases.build.problem import resized
+from gradharness.cases.schema import inputs
 from gradharness.cases.schema.case import Case
 from gradharness.cases.schema.consistency import fits
-from gradharness.cases.schema.inputs import (
-    NAMED_CONTAINERS,
-    SEQUENCES,
-    ArraySpec,
-    Spec,
-    StructSpec,
-    rewritten,
-)
+from gradharness.cases.schema.inputs import ArraySpec, Spec, StructSpec
 from gradharness.cases.schema.sections import Pattern
 from gradharness.core.dtypes import HostArray, is_complex
 from gradharness.core.names import Layout
@@ -31,10 +25,10 @@ _FEWEST_AXES: dict[Layout, int] = {
     "strided": 1,
     "broadcast": 1,
 }
-_ELEMENTS = 2**20  # in a draw, unless the example is about as large: every dim at its max is slow
+_ELEMENTS = 2**20  # per draw, unless the example is about as large; more would be slow
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
     """The part of a draw that a compiler specialises on. Choices are indices, simplest first."""
 
     sizes: tuple[int, ...]
@@ -42,8 +36,8 @@ class Form(NamedTuple):
     container: int = 0
 
 
-class Filling(NamedTuple):
-    """The rest of a draw, with a choice for each array."""
+class Contents(NamedTuple):
+    """The rest of a draw: for each array, the index of a layout and of a kind of values."""
 
     layouts: tuple[int, ...]
     patterns: tuple[int, ...]
@@ -51,8 +45,8 @@ class Filling(NamedTuple):
 
 @dataclass(frozen=True)
 class Draw:
-    form: Form
-    filling: Filling
+    signature: Signature
+    contents: Contents
     seed: int
 
 
@@ -75,14 +69,18 @@ class Space:
         self._most_elements = max(_ELEMENTS, 16 * self._elements(case.sizes))
 
     def admits(self, sizes: tuple[int, ...]) -> bool:
-        """A size such as `n - 2` rules out some values of `n`."""
+        """Return whether these sizes can be drawn: a shape `[n - 2]` rules out n = 1."""
         dims = self.case.sizes | dict(zip(self.dims, sizes, strict=True))
         return fits(self.case, dims) and self._elements(dims) <= self._most_elements
 
     def variant(self, draw: Draw) -> Case:
-        case = resized(self.case, dict(zip(self.dims, draw.form.sizes, strict=True)))
-        choices = dict(zip(self.arrays, zip(*draw.filling, strict=True), strict=True))
-        dtype, container = self.dtypes[draw.form.dtype], self.containers[draw.form.container]
+        """Return the case with the sizes, containers, layouts and values of this draw."""
+        case = resized(self.case, dict(zip(self.dims, draw.signature.sizes, strict=True)))
+        choices = dict(zip(self.arrays, zip(*draw.contents, strict=True), strict=True))
+        dtype, container = (
+            self.dtypes[draw.signature.dtype],
+            self.containers[draw.signature.container],
+        )
 
         def change(path: str, spec: Spec) -> Spec:
             if isinstance(spec, StructSpec) and container and _can_become(spec, container):
@@ -100,22 +98,23 @@ class Space:
             value = patterned(path, spec, case.sizes, pattern, draw.seed)
             return spec.model_copy(update={"value": value})
 
-        return case.model_copy(update={"inputs": rewritten(case.inputs, change)})
+        return case.model_copy(update={"inputs": inputs.rewritten(case.inputs, change)})
 
     def _elements(self, dims: dict[str, int]) -> int:
         return sum(math.prod(spec.drawn_shape(dims)) for spec in self.arrays.values())
 
 
 def _can_become(spec: StructSpec, container: str) -> bool:
-    if spec.struct in SEQUENCES:
-        return container in SEQUENCES
-    named = spec.struct in NAMED_CONTAINERS and container in NAMED_CONTAINERS
+    if spec.struct in inputs.SEQUENCES:
+        return container in inputs.SEQUENCES
+    named = spec.struct in inputs.NAMED_CONTAINERS and container in inputs.NAMED_CONTAINERS
     return named and all(spec.can_hold(container, name) for name in spec.children)
 
 
 def patterned(
     path: str, spec: ArraySpec, dims: Mapping[str, int], pattern: Pattern, seed: int
 ) -> HostArray:
+    """Draw values of a kind at which gradients tend to be wrong, within the range and domain."""
     rng = generator(seed, path)
     values = drawn(spec, dims, rng)
     if pattern == "ties":
@@ -135,7 +134,7 @@ def within(values: HostArray, bounds: tuple[float, float] | None) -> HostArray:
 def _tied(
     values: HostArray, spec: ArraySpec, dims: Mapping[str, int], seed: int, rng: Generator
 ) -> HostArray:
-    """A few values, each used at least twice. Inputs with one range share them, and so tie too."""
+    """Repeat a few values. Inputs with the same range share them, and so tie with each other."""
     if not values.size:
         return values
     pool = drawn(spec.model_copy(update={"shape": [3]}), dims, generator(seed, ""))
@@ -144,7 +143,7 @@ def _tied(
 
 
 def _with_zeros(values: HostArray, rng: Generator) -> HostArray:
-    """One, a few or most of the elements, or a whole row."""
+    """Set one, a few or most of the elements to zero, or a whole row."""
     zero = np.asarray(rng.random(values.shape) < rng.choice([0, 0.25, 0.6]))
     index = tuple(rng.integers(n) for n in values.shape)
     zero[index[:-1] if rng.random() < 0.25 else index] = True

@@ -1,4 +1,4 @@
-"""Many draws' results as one."""
+"""Combine the results of many draws into one."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -18,8 +18,8 @@ class Tally:
         self._sizes: dict[str, set[int]] = {dim: set() for dim in dims}
         self._layouts: set[str] = set()
         self._dtypes: set[str] = set()
-        # The first result to show each status of each check.
-        self._witnesses: dict[CheckName, dict[Status, Result]] = defaultdict(dict)
+        # For each check and status, the first result that had it.
+        self._first_with: dict[CheckName, dict[Status, Result]] = defaultdict(dict)
         self._notes: list[Remark] = []
         self._first: Result | None = None
 
@@ -34,12 +34,12 @@ class Tally:
         self._dtypes |= {spec.dtype for spec in variant.arrays.values()}
         self._undecided += result.outcome in {"inconclusive", "skipped"}
         self._first = self._first or result
-        # An empty gradient is right whatever the code does, so it vouches for no other draw.
+        # An empty gradient is right whatever the code does, so it does not count as a pass.
         if result.outcome == "failed" or any(
             leaf.gradient and 0 not in leaf.input.shape for leaf in result.leaves
         ):
             for check, status in result.checks.items():
-                self._witnesses[check].setdefault(status, result)
+                self._first_with[check].setdefault(status, result)
 
     def report(self) -> FuzzReport:
         sizes = {dim: sorted(sizes) for dim, sizes in self._sizes.items()}
@@ -49,17 +49,17 @@ class Tally:
     def result(self) -> Result:
         assert self._first is not None
         checks = {
-            check: min(seen, key=_PRECEDENCE.index) for check, seen in self._witnesses.items()
+            check: min(seen, key=_PRECEDENCE.index) for check, seen in self._first_with.items()
         }
-        said = [(check, self._witnesses[check][status]) for check, status in checks.items()]
-        remarks = [r for check, draw in said for r in draw.remarks if r.check == check]
+        shown = [(check, self._first_with[check][status]) for check, status in checks.items()]
+        remarks = [r for check, draw in shown for r in draw.remarks if r.check == check]
         result = replace(
             self._first,
             kind="fuzz",
             outcome="failed" if "failed" in checks.values() else "passed",
             reason=None,
             checks=checks,
-            findings=[f for check, draw in said for f in draw.findings if f.check == check],
+            findings=[f for check, draw in shown for f in draw.findings if f.check == check],
             remarks=list(dict.fromkeys(remarks + self._notes)),
             fuzz=self.report(),
         )
