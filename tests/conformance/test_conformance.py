@@ -3,9 +3,11 @@
 import csv
 import sys
 from collections import defaultdict
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tests.conformance.catalogue import FILES_OF, expressions
 from tests.conformance.compare import disagreements, recorded
@@ -18,7 +20,9 @@ def _listed():
     listed = defaultdict(set)
     with (HERE / "disagreements.tsv").open() as table:
         for row in csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE):
-            listed[row["library"], row["device"], row["expression"]].add(row["aspect"])
+            # A row that names releases is for those that work otherwise than the recorded one.
+            if not row["releases"] or version(row["library"]) in SpecifierSet(row["releases"]):
+                listed[row["library"], row["device"], row["expression"]].add(row["aspect"])
     return dict(listed)
 
 

@@ -1,4 +1,4 @@
-"""Every raw write into CPython's memory, for the three hooks that no attribute can give.
+"""Every raw write into CPython's memory, for the hooks that no attribute can give.
 
 All addresses come from `_word`, which first checks the interpreter's layout against what Python
 itself reports. An interpreter that differs gets `GuardDisarmed`, and nothing is written.
@@ -41,7 +41,7 @@ class Interception:
     """
 
     def __init__(self, function: Function, wrap: Callable[[Function], Function]) -> None:
-        self._own = type(function)
+        self.function, self._own = function, type(function)
         self._ob_type = _word(id(function), _OB_TYPE)
         self._hooked = _subclass_for(function)
         self._hooked.__call__ = staticmethod(wrap(functools.partial(self._own.__call__, function)))
@@ -51,6 +51,16 @@ class Interception:
 
     def __exit__(self, *_: object) -> None:
         self._ob_type.value = id(self._own)
+
+
+def intercept_construction(cls: type, wrap: Callable[[Function], Function]) -> None:
+    """Send every later call of `cls` to `wrap(original)`, which takes the class first.
+
+    The metaclass is swapped, so `cls` itself, its instances and its subclasses stay as they are.
+    """
+    hooked = _subclass_for(cls)
+    hooked.__call__ = wrap(type(cls).__call__)
+    _word(id(cls), _OB_TYPE).value = id(hooked)
 
 
 @functools.cache  # The cache also keeps the function alive, and so its address valid.

@@ -1,4 +1,7 @@
-"""Letting a setting last that a library makes as it is imported, which it does only once."""
+"""Keeping a setting that a library changes when it is imported during an evaluation.
+
+The import runs only once, so restoring that setting would leave the library without it.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +14,7 @@ Saved: TypeAlias = dict[Any, Any]
 
 
 class ImportedSettings:
-    """Watches the function `setter` of `owner`. `changes` takes its arguments, and names them."""
+    """Hooks `owner.setter`. `changes` maps its arguments to the settings that they change."""
 
     def __init__(self, owner: object, setter: str, changes: Callable[..., Saved]) -> None:
         self._changes = changes
@@ -20,7 +23,7 @@ class ImportedSettings:
 
     @contextmanager
     def written_into(self, saved: Saved) -> Iterator[None]:
-        """`saved` holds the settings that will be put back."""
+        """Update `saved`, the settings to be restored, with what imports set inside the block."""
         self._to_restore[id(saved)] = saved
         try:
             with self._patch:

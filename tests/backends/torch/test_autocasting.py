@@ -27,7 +27,7 @@ def test_autocast_for_cuda_is_skipped_on_the_simulated_device():
 def test_a_decorator_that_has_forgotten_what_it_was_asked_gets_a_note():
     accelerator("torch", "sim")
     older = torch.autocast("cuda", enabled=False)
-    del older._asked_for
+    del older.requested_by_user
     assert "does nothing on the simulated" in said(result_of(older(torch.sin), X, device="sim"))
 
 

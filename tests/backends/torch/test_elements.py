@@ -7,6 +7,7 @@ import torch
 from array_api_compat.torch import unstack
 from torch import select, take, unbind
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._script import script
 from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:nothing ran on the device")]
@@ -81,11 +82,11 @@ def test_replaying_torchs_own_operators_is_no_event(x, watch):
     assert seen.events == []
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_compilers_know_the_hooked_functions(watch):
     def rows(a):
         return unbind(a)[0] + select(a, 0, 0) + torch.ops.aten.select(a, 0, 0)
 
     with watch:
-        for twin in (torch.jit.script(rows), torch.compile(rows, backend="eager", fullgraph=True)):
+        for twin in (script(rows), torch.compile(rows, backend="eager", fullgraph=True)):
             assert twin(torch.ones(1, 2)).tolist() == [3, 3]

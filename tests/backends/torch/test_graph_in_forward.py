@@ -53,7 +53,8 @@ def test_it_is_verified(f, device):
 @pytest.mark.parametrize("name", ["hook", "retain_grad", "penalty", "sets requires_grad"])
 def test_a_transform_that_hides_the_graph_does_not_apply(name, device):
     result = result_of(CORRECT[name], X, device=device, checks=["batched", "second_order"])
-    assert (result.outcome, result.checks["batched"]) == ("passed", "not_applicable"), said(result)
+    assert (result.outcome, result.checks["batched"]) == ("inconclusive", "not_applicable")
+    assert result.checks["gradient"] == "passed", said(result)
 
 
 def test_what_comes_before_the_call_for_a_leaf_happens_once(device):

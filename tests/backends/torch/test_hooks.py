@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.jit._script import script
 
 import gradharness
 from gradharness import CheckFailed, allow_scalar, guard, to_device, to_host
@@ -165,11 +166,11 @@ def test_the_users_own_anomaly_mode_still_gives_traces(x, watch):
 def test_overriding_real_kernels_keeps_their_results_and_is_undone(monkeypatch):
     """The mechanism that `cuda` uses, on the CPU's kernels."""
     reported = []
-    monkeypatch.setattr(kernels, "report_crossing", lambda *event, note: reported.append(event))
+    monkeypatch.setattr(kernels, "_report", reported.append)
     values = torch.tensor([3, 1, 3])
     with kernels.overriding("CPU"):
         counts = torch.bincount(values)
-    assert ("host_read", "bincount()") in reported
+    assert ("host_read", "bincount()", False) in reported
     reported.clear()
     assert counts.tolist() == torch.bincount(values).tolist() == [0, 1, 0, 2]
     assert reported == []
@@ -242,11 +243,11 @@ def test_the_derivatives_of_max_read_nothing(x, watch):
     assert seen.events == []
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_torchscript_compiles_under_a_guard(x, watch):
     def rows(a):
         return torch.unbind(a)[0] + torch.select(a, 0, 0)
 
     with watch:
-        doubled = torch.jit.script(rows)(x[None])
+        doubled = script(rows)(x[None])
     assert doubled.tolist() == [2, -4, 6]

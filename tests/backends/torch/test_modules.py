@@ -4,6 +4,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script
 
 from gradharness.backends.torch import DIALECT
 from gradharness.core.trees import flatten
@@ -75,7 +76,7 @@ class Indirect(nn.Module):
         lambda: Indirect(lambda self: Helper(Parts(self.layer.weight))),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
         lambda: nn.RNN(2, 2),
-        lambda: torch.jit.script(nn.Sequential(nn.Linear(2, 2))),
+        lambda: script(nn.Sequential(nn.Linear(2, 2))),
         lambda: torch.compile(nn.Linear(2, 2), backend="eager"),
     ],
     ids=[

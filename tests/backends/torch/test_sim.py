@@ -80,10 +80,39 @@ def test_tensors_and_generators_are_copied(dev, duplicate):
     assert twin.device.type == dev.type
 
 
-def test_a_host_generator_is_still_torchs_own(dev):
-    assert type(torch.Generator()) is torch._C.Generator
-    assert isinstance(torch.default_generator, torch.Generator)
-    assert b"gradharness" not in pickle.dumps(torch.Generator())
+def test_a_check_leaves_torch_as_it_was_but_for_the_device(project):
+    script = """
+import pickle, sys, torch, gradharness
+from torch import Generator
+
+class Early(Generator):
+    def extra(self):
+        return 1
+
+def attributes():
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == "torch"]
+    owners = [*modules, torch.Tensor, torch.autocast, torch.autograd.function.FunctionCtx]
+    return {(owner.__name__, name): v for owner in owners for name, v in vars(owner).items()}
+
+before = attributes()
+gradharness.check(torch.sin, torch.randn(3), device="sim")
+after = attributes()
+changed = {name for (owner, name), value in before.items() if after[owner, name] is not value}
+assert changed == {"__init__", "_get_fused_kernels_supported_devices"}, changed
+
+class Late(torch.Generator):
+    def __new__(cls, seed):
+        return super().__new__(cls).manual_seed(seed)
+
+assert type(torch.Generator()) is type(torch.default_generator) is torch.Generator is Generator
+assert (Early().extra(), type(Late(7)), Late(7).initial_seed()) == (1, Late, 7)
+assert not isinstance(Generator(), Early | Late) and isinstance(Late(7), Generator)
+assert (Late.__module__, Generator.__module__) == ("__main__", "torch._C")
+assert b"gradharness" not in pickle.dumps([Generator(), Generator, Generator(device="lazy")])
+assert Generator(device="lazy").device == gradharness.accelerator("torch", "sim")
+"""
+    finished = project.python("-c", script)
+    assert finished.code == 0, finished.output
 
 
 @gpu

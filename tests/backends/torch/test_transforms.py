@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from torch.jit._script import script
 from torch.utils.checkpoint import checkpoint
 
 from gradharness import check, custom_vjp, to_host
@@ -210,4 +211,4 @@ def test_a_scripted_loop_is_counted_and_torchs_own_loops_are_not(backend, dev):
     lstm = torch.nn.LSTM(2, 2).to(dev)
     assert growth(lambda a: lstm(a)[0].cumprod(0) * sum(a.size(1) for _ in range(len(a)))) == 0
     with torch.jit.optimized_execution(False):
-        assert growth(torch.jit.script(scripted_rows)) == 16
+        assert growth(script(scripted_rows)) == 16

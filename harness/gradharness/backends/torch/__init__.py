@@ -1,9 +1,9 @@
-"""torch: its own autograd, on a real GPU, a simulated one, or the host."""
+"""The torch backend: torch's own autograd, on a real GPU, a simulated one or the host."""
 
 import torch
 
 from gradharness.backends.torch.backend import TorchBackend
-from gradharness.backends.torch.modules import TorchDialect
+from gradharness.backends.torch.module_copy import TorchDialect
 from gradharness.core.names import Device
 
 DIALECT = TorchDialect()

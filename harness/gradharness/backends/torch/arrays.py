@@ -1,9 +1,9 @@
-"""Tensors to and from plain data."""
+"""Converting between tensors and NumPy data, and describing tensors."""
 
 import numpy as np
 import torch
 
-from gradharness.backends.torch import sim
+from gradharness.backends.torch import _private, sim
 from gradharness.backends.torch.sim.memory import on_device, on_host
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
@@ -20,50 +20,50 @@ _READABLE = {
 }
 
 
-def describe(tensor: Array) -> ArrayInfo:
-    """Takes anything with a tensor's `shape`, `dtype` and `device`."""
-    device = "sim" if tensor.device.type == sim.DEVICE.type else str(tensor.device)
-    return ArrayInfo(tuple(tensor.shape), _name(tensor.dtype), device)
+def describe(array: Array) -> ArrayInfo:
+    """Describe a tensor, or anything with a tensor's `shape`, `dtype` and `device`."""
+    device = "sim" if array.device.type == sim.DEVICE.type else str(array.device)
+    return ArrayInfo(tuple(array.shape), _name(array.dtype), device)
 
 
 def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def layout_of(tensor: Array) -> Layout:
-    if tensor.layout != torch.strided or tensor.is_contiguous():
+def layout_of(array: Array) -> Layout:
+    if array.layout != torch.strided or array.is_contiguous():
         return "contiguous"
-    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+    if any(size > 1 and not step for size, step in zip(array.shape, array.stride(), strict=True)):
         return "broadcast"
-    if tensor.ndim >= 2 and tensor.mT.is_contiguous():
+    if array.ndim >= 2 and array.mT.is_contiguous():
         return "transposed"
-    if tensor.ndim >= 3 and tensor.movedim(1, -1).is_contiguous():
+    if array.ndim >= 3 and array.movedim(1, -1).is_contiguous():
         return "channels_last"
     return "strided"
 
 
-def view_of(tensor: Array) -> View:
-    """The buffer is kept short, but the first element stays as badly aligned as it was."""
-    offset = tensor.storage_offset()
-    return View(min(offset, ALIGNED + offset % ALIGNED), tensor.is_conj())
+def view_of(array: Array) -> View:
+    """Return the conjugate bit, and a short storage offset with the same misalignment."""
+    offset = array.storage_offset()
+    return View(min(offset, ALIGNED + offset % ALIGNED), array.is_conj())
 
 
-def oddity(tensor: Array) -> str | None:
-    kind = type(tensor)
-    if unreadable := _unreadable(tensor):
+def oddity(array: Array) -> str | None:
+    kind = type(array)
+    if unreadable := _unreadable(array):
         return unreadable
-    if "sparse" in str(tensor.layout):
+    if "sparse" in str(array.layout):
         return "sparse"
     has_slots = kind.__basicsize__ != torch.Tensor.__basicsize__
-    if has_slots or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if has_slots or _private.dispatch_keys(array).has(_private.DispatchKey.Python):
         return f"a {kind.__name__}, which holds more than its values"
     return None
 
 
-def _unreadable(tensor: Array) -> str | None:
-    if tensor.is_nested:
+def _unreadable(array: Array) -> str | None:
+    if array.is_nested:
         return "nested"
-    return None if tensor.dtype in _READABLE else f"of dtype {_name(tensor.dtype)}"
+    return None if array.dtype in _READABLE else f"of dtype {_name(array.dtype)}"
 
 
 def put(leaf: Leaf, device: object) -> Array:
@@ -72,36 +72,36 @@ def put(leaf: Leaf, device: object) -> Array:
     if offset:
         buffer = np.concatenate([np.full(offset, GAP, buffer.dtype), buffer])
     memory = torch.from_numpy(buffer.conj() if conjugated else buffer)
-    # To and from `sim` without its kernels, which would be a sixth of the cost of a fuzzed draw.
+    # Bypass the simulated device's kernels, which would be a sixth of the cost of a fuzzed draw.
     simulated = device == sim.DEVICE
     memory = memory.to("cpu" if simulated else device, getattr(torch, leaf.dtype), copy=simulated)
-    tensor = memory.as_strided(leaf.value.shape, strides, offset)
-    tensor = on_device(tensor) if simulated else tensor
-    # Detached, so that autograd takes it for a tensor of its own and not for a view.
-    return (tensor.conj() if conjugated else tensor).detach()
+    array = memory.as_strided(leaf.value.shape, strides, offset)
+    array = on_device(array) if simulated else array
+    # Detached, so that autograd does not treat it as a view.
+    return (array.conj() if conjugated else array).detach()
 
 
-def fetch(tensor: Array) -> HostArray:
-    with torch._C.DisableTorchFunctionSubclass():
-        if unreadable := _unreadable(tensor):
+def fetch(array: Array) -> HostArray:
+    with _private.DisableTorchFunctionSubclass():
+        if unreadable := _unreadable(array):
             raise Unsupported(
                 f"a tensor that is {unreadable} cannot be compared: convert it before f returns it"
             )
-        if tensor.device == sim.DEVICE:
-            tensor = on_host(tensor)
-        shared = tensor.is_cpu
-        tensor = tensor.detach().cpu()
-        if tensor.layout != torch.strided:
-            tensor = tensor.to_dense()
-        if tensor.dtype == torch.bfloat16:
-            tensor = tensor.float()
-        if tensor._is_zerotensor():  # Some derivatives are zeros with no memory behind them.
-            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-        return np.array(tensor.numpy(force=True), order="C", copy=shared or None)
+        if array.device == sim.DEVICE:
+            array = on_host(array)
+        shared = array.is_cpu
+        array = array.detach().cpu()
+        if array.layout != torch.strided:
+            array = array.to_dense()
+        if array.dtype == torch.bfloat16:
+            array = array.float()
+        if _private.is_zero_tensor(array):  # Some derivatives are zeros with no memory.
+            array = torch.zeros(array.shape, dtype=array.dtype, device="cpu")
+        return np.array(array.numpy(force=True), order="C", copy=shared or None)
 
 
-def peek(tensor: Array) -> HostArray | None:
+def peek(array: Array) -> HostArray | None:
     try:
-        return fetch(tensor)
+        return fetch(array)
     except RuntimeError:  # unreadable, or batched by `vmap`
         return None

@@ -6,50 +6,51 @@ import torch
 
 from gradharness.backends import backend_for, get_backend, using
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
-from gradharness.backends.torch.modules import TorchDialect
-from gradharness.backends.torch.transforms import transformed
-from gradharness.backends.torch.untraced import untraced
+from gradharness.backends.torch import _private
+from gradharness.backends.torch.error_patterns import NO_COMPILER, NON_LEAF_GRAD_WARNING
+from gradharness.backends.torch.module_copy import TorchDialect
+from gradharness.backends.torch.transforms import hiding_graph
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Flat, flatten
 
 
 def compiled(f: FlatFunction) -> FlatFunction:
-    # After a few versions of one function the compiler gives up and, unasked, runs it eagerly.
+    # After a few versions of one function the compiler gives up and silently runs it eagerly.
     torch.compiler.reset()
     # These are ours, and not worth tracing.
-    for plumbing in (flatten, Flat.rebuild, backend_for, TorchDialect.dress):
-        vars(untraced(plumbing))["_torchdynamo_disable"] = True
-    optimised, before = torch.compile(lambda arrays: list(f(arrays)), dynamic=False), _graphs()
+    for helper in (flatten, Flat.rebuild, backend_for, TorchDialect.dress):
+        vars(_private.untraced(helper))[_private.COMPILER_DISABLED] = True
+    optimised, before = torch.compile(lambda arrays: list(f(arrays)), dynamic=False), _graph_count()
 
     def run(arrays: Arrays) -> Arrays:
         try:
             with warnings.catch_warnings():
-                # The compiler provokes this itself, and fails if warnings are errors.
-                warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not")
+                # The compiler triggers this warning itself, and fails if warnings are errors.
+                warnings.filterwarnings("ignore", NON_LEAF_GRAD_WARNING)
                 outputs: Arrays = optimised(list(arrays))
         except RuntimeError as error:
-            if "No working C++ compiler" in str(error):
+            if NO_COMPILER in str(error):
                 raise Unsupported("torch.compile needs a C++ compiler, and found none") from error
             raise
-        if _graphs() == before:
+        if _graph_count() == before:
             raise Unsupported("torch.compile found nothing that it could compile, and ran eagerly")
         return outputs
 
     return run
 
 
-def _graphs() -> int:
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+def _graph_count() -> int:
+    return int(_private.compiler_counters()["stats"]["unique_graphs"])
 
 
 def compiled_on_host(f: FlatFunction, simulated: Backend) -> FlatFunction:
-    """The compiler leaves code for the simulated device alone, so it is given the CPU's."""
+    """Compile and run f on the CPU, since the compiler skips code for the simulated device."""
     optimised = compiled(f)
 
     def run(arrays: Arrays) -> Arrays:
         on_host = [simulated.move(array, "host") for array in arrays]
         try:
-            with using(get_backend("torch", "cpu")), transformed():
+            with using(get_backend("torch", "cpu")), hiding_graph():
                 outputs = optimised(on_host)
         except RuntimeError as error:
             if "lazy" not in str(error):

@@ -1,6 +1,6 @@
 """Counting the operations that the user's code asks for, which are the same on every device.
 
-What an operator does inside, and a built-in derivative, is torch's own affair and is left out.
+What an operator or a built-in derivative does inside is not counted.
 """
 
 from collections import Counter
@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradharness.backends.protocol import Arrays, FlatFunction
+from gradharness.backends.torch import _private
 from gradharness.backends.torch.transforms import vjp
 from gradharness.core.source_lines import Site, user_site
 
@@ -36,8 +36,8 @@ class _FromPython(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-class _FromCompiledCode(TorchDispatchMode):  # type: ignore[misc]
-    """Operators that no Python call is behind: those of TorchScript, or of an extension."""
+class _FromCompiledCode(_private.TorchDispatchMode):  # type: ignore[misc]
+    """Counts the operators that TorchScript or an extension calls, with no Python call."""
 
     supports_higher_order_operators = True
 
@@ -52,7 +52,7 @@ class _FromCompiledCode(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._python.busy:
             self._counts[user_site()] += 1
-        with torch._C.DisableTorchFunction():
+        with _private.DisableTorchFunction():
             return op(*args, **(kwargs or {}))
 
 

@@ -1,4 +1,4 @@
-"""The two autograd Functions that the harness adds: a hand-written rule, and a copy across."""
+"""The two autograd Functions that the harness adds: a hand-written rule, and a device move."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ def is_inexact(tensor: Array) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True)  # Not a tuple, which `torch.func` would look inside.
 class Rule:
     forward: FlatFunction
     backward: FlatRule
@@ -47,7 +47,7 @@ class CustomVjp(torch.autograd.Function):  # type: ignore[misc]
 
 
 class Move(torch.autograd.Function):  # type: ignore[misc]
-    """`Tensor.to(device)`, on purpose: no guard hears of it, nor of any derivative of it."""
+    """A deliberate `Tensor.to(device)`: neither it nor any derivative of it is a guard event."""
 
     generate_vmap_rule = True
 

@@ -6,59 +6,40 @@ its buffers. So reverse mode is plain autograd wherever it can be, as it is in t
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import Self
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
-from gradharness.backends.torch import marks
-from gradharness.backends.torch.arguments import NEEDS_A_LEAF, Arguments
+from gradharness.backends.torch import _private
+from gradharness.backends.torch.error_patterns import NEEDS_A_LEAF, NO_GRAPH, NO_RULE
 from gradharness.backends.torch.functions import is_inexact
+from gradharness.backends.torch.hooks import non_differentiable
 from gradharness.backends.torch.settings import saved_random_state
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
+from gradharness.hooking.recorder import listeners
 
-# What torch says when it has no rule to apply, as against a rule that goes wrong.
-_NO_RULE = re.compile(
-    "must implement the jvp function"
-    "|Trying to use forward AD with"
-    "|Nested forward mode AD is not supported"
-    "|must override the setup_context"
-    "|does not have vmap support"
-    "|Tensor that doesn't have storage"
-    "|Batching rule not implemented"
-    "|that would mutate a captured Tensor"
-    "|don't yet support saved tensor hooks"
-    "|does not currently support double backward"
-    "|Double backwards is not supported"
-    "|derivative for .*_backward.* is not implemented"
-    "|heckpoint.* is incompatible with .grad()"
-    "|compiled with non-empty donated buffers"
-    "|inside of a function being transformed by a functorch transform"
-)
-# What it says to code that reaches for the graph where there is none.
-_NO_GRAPH = re.compile(
-    "(doesn't|does not) require grad|has requires_grad=False"
-    "|'NoneType' object has no attribute '(register_hook|register_prehook|next_functions)'"
-)
-
+_unsafe_view = _private.operator("_unsafe_view")
 _being_differentiated: ContextVar[bool] = ContextVar("being_differentiated", default=False)
 
 
 def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arrays, Pullback]:
-    if torch._C._are_functorch_transforms_active():
+    if _private.transforms_are_active():
         return _functional_vjp(f, primals)
     nested = _being_differentiated.get()
     with (
         torch.enable_grad(),
         _differentiating(),
-        marks.noted,
-        transformed() if nested else nullcontext(),
+        non_differentiable.recording,
+        hiding_graph() if nested else nullcontext(),
     ):
-        arguments, outputs = Arguments.given_to(f, primals)
+        arguments, outputs = _Arguments.run(f, primals)
     arguments.write_back()
     inputs = arguments.edges
 
@@ -67,16 +48,22 @@ def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arra
         used = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
         if not used or not inputs:
             return [None] * len(inputs)
-        roots, seeds = zip(*used, strict=True)
-        traced = nested or _being_differentiated.get()
+        roots, given = zip(*used, strict=True)
+        create_graph = nested or _being_differentiated.get()
         arguments.clear_grads()
-        # `autograd.grad` would import sympy, which takes longer than a whole test. One thread, so
-        # that the rules run in the caller's context.
-        with _missing_rules(), torch.autograd.set_multithreading_enabled(False):
-            gradients = torch.autograd._engine_run_backward(
-                roots, seeds, retain or traced, traced, inputs, True, accumulate_grad=False
+        # `autograd.grad` would import sympy, which takes longer than a whole test. The pass stays
+        # on this thread, so that the rules run in the caller's context.
+        with _unsupported_if_no_rule(), torch.autograd.set_multithreading_enabled(False):
+            gradients = _private.run_backward(
+                roots,
+                given,
+                retain or create_graph,
+                create_graph,
+                inputs,
+                True,
+                accumulate_grad=False,
             )
-        arguments.refuse_grads()
+        arguments.refuse_accumulated_grads()
         arguments.write_back()
         return list(gradients)
 
@@ -95,9 +82,9 @@ def _functional_vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]
 
     def pullback(cotangents: Cotangents) -> Cotangents:
         pairs = zip(outputs, cotangents, strict=True)
-        seeds = [torch.zeros_like(y) if g is None else g for y, g in pairs if is_inexact(y)]
-        with _missing_rules(), torch.autograd.set_multithreading_enabled(False):
-            return list(pull(seeds))
+        given = [torch.zeros_like(y) if g is None else g for y, g in pairs if is_inexact(y)]
+        with _unsupported_if_no_rule(), torch.autograd.set_multithreading_enabled(False):
+            return list(pull(given))
 
     return outputs, pullback
 
@@ -105,15 +92,15 @@ def _functional_vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]
 def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
     # A dual number's tangent takes its primal's layout, so the primal's elements must not overlap.
     primals = [x.contiguous() if 0 in x.stride() else x for x in primals]
-    alone = forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+    outermost = _private.forward_ad_level() < 0 and not _private.transforms_are_active()
     rewind = saved_random_state()
     with _differentiating():
         try:
             return _functional_jvp(f, primals, tangents)
         except RuntimeError:
-            if not alone:
+            if not outermost:
                 raise
-        # Dual numbers do not nest, but take what `torch.func` refuses. A true error comes again.
+        # Dual numbers do not nest, but accept what `torch.func` refuses. A real error recurs.
         rewind()
         return _dual_jvp(f, primals, tangents)
 
@@ -121,8 +108,8 @@ def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cot
 def _functional_jvp(
     f: FlatFunction, primals: Arrays, tangents: Arrays
 ) -> tuple[Arrays, Cotangents]:
-    outputs, pushed = torch.func.jvp(lambda *x: list(f(x)), tuple(primals), tuple(tangents))
-    return outputs, [t if is_inexact(y) else None for y, t in zip(outputs, pushed, strict=True)]
+    outputs, results = torch.func.jvp(lambda *x: list(f(x)), tuple(primals), tuple(tangents))
+    return outputs, [t if is_inexact(y) else None for y, t in zip(outputs, results, strict=True)]
 
 
 def _dual_jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
@@ -134,26 +121,26 @@ def _dual_jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Array
 
 def vmap(f: FlatFunction) -> FlatFunction:
     def batched(arrays: Arrays) -> Arrays:
-        # A Function's own `vmap` rule must heed `in_dims`, so the two nestings use different axes.
+        # A Function's own `vmap` rule must honour `in_dims`, so each nesting uses another axis.
         axis = -1 if _being_differentiated.get() else 0
         mapped = torch.func.vmap(lambda *x: list(f(x)), in_dims=axis, randomness="same")
-        with _missing_rules(), transformed():
+        with _unsupported_if_no_rule(), hiding_graph():
             return list(mapped(*(array.movedim(0, axis) for array in arrays)))
 
     return batched
 
 
 def lacks_graph(error: BaseException) -> bool:
-    """Whether code that registers a hook or takes a gradient found no `requires_grad`."""
+    """Return whether the error comes from code that needed `requires_grad` and found none."""
     if isinstance(error, AssertionError):
         lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:]]
         return any(re.match(r"assert (?!not ).*\.requires_grad", line) for line in lines)
-    return bool(_NO_GRAPH.search(str(error)))
+    return bool(NO_GRAPH.search(str(error)))
 
 
 @contextmanager
-def transformed() -> Iterator[None]:
-    """Around an f that is given other tensors than the leaves that it would get in training."""
+def hiding_graph() -> Iterator[None]:
+    """Raise `Unsupported` if f needs the graph or leaves that a transform has hidden from it."""
     try:
         yield
     except (RuntimeError, ValueError, AttributeError, AssertionError) as error:
@@ -166,17 +153,78 @@ def transformed() -> Iterator[None]:
 def _differentiating() -> Iterator[None]:
     token = _being_differentiated.set(True)
     try:
-        with _missing_rules():
+        with _unsupported_if_no_rule():
             yield
     finally:
         _being_differentiated.reset(token)
 
 
 @contextmanager
-def _missing_rules() -> Iterator[None]:
+def _unsupported_if_no_rule() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, Unsupported) and _NO_RULE.search(str(error)):
+        if not isinstance(error, Unsupported) and NO_RULE.search(str(error)):
             raise Unsupported(f"torch: {str(error).splitlines()[0]}") from error
         raise
+
+
+class _Arguments:
+    """The tensors that f is given: aliases of the primals that autograd tracks."""
+
+    def __init__(self, primals: Arrays, *, as_leaves: bool) -> None:
+        self._primals = primals
+        self._leaves = [_alias(primal).requires_grad_() for primal in primals]
+        self._tensors = self._leaves if as_leaves else [_alias(leaf) for leaf in self._leaves]
+        self._metadata = [_metadata(tensor) for tensor in self._tensors]
+        self.edges = tuple(get_gradient_edge(tensor) for tensor in self._tensors)
+
+    @classmethod
+    def run(cls, f: FlatFunction, primals: Arrays) -> tuple[Self, Arrays]:
+        """Run f, and return its arguments and its outputs.
+
+        The arguments are not leaves: autograd refuses a write to a leaf, and we want to report it.
+        If f raises because it needs leaves, it is run again with them.
+        """
+        rewind = saved_random_state()
+        recorded = [(recorder.events, len(recorder.events)) for recorder in listeners()]
+        try:
+            arguments = cls(primals, as_leaves=False)
+            return arguments, f(list(arguments._tensors))
+        except (RuntimeError, ValueError) as error:
+            if not NEEDS_A_LEAF.search(str(error)):
+                raise
+        rewind()
+        for events, count in recorded:
+            del events[count:]
+        arguments = cls(primals, as_leaves=True)
+        return arguments, f(list(arguments._tensors))
+
+    def write_back(self) -> None:
+        """Pass on to the primals any change of metadata, as by `x.t_()` or `x.data = y`."""
+        for primal, tensor, was in zip(self._primals, self._tensors, self._metadata, strict=True):
+            if not primal.requires_grad and _metadata(tensor) != was:
+                primal.data = tensor.data
+
+    def clear_grads(self) -> None:
+        for leaf in self._leaves:
+            if leaf.is_leaf:
+                leaf.grad = None
+
+    def refuse_accumulated_grads(self) -> None:
+        """Raise if a rule wrote to `.grad`: that gradient is lost if the engine skips the rule."""
+        if any(leaf.is_leaf and leaf.grad is not None for leaf in self._leaves):
+            raise Unsupported(
+                "a backward rule adds to `.grad` by a backward pass of its own, as a reentrant "
+                "checkpoint does: have it return those gradients, from `torch.autograd.grad`, or "
+                "differentiate only the tensors that are passed to its `apply`"
+            )
+
+
+def _alias(tensor: Array) -> Array:
+    """Return a tensor over the same memory that autograd does not track as a view."""
+    return _unsafe_view(tensor, tensor.shape)
+
+
+def _metadata(tensor: Array) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()

@@ -1,41 +1,161 @@
-"""What counts as one element, and hooks on the functions that are indexing by another name."""
+"""Hooks that report access to single elements: by index, by iteration and through functions."""
 
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import array_api_compat.torch
 import torch
-from torch.jit._builtins import _find_builtin, _register_builtin
 
-from gradharness.backends.torch.hooks.events import report_element
+from gradharness.backends.torch import _private, sim
 from gradharness.backends.torch.hooks.origins import current_phase
-from gradharness.backends.torch.untraced import untraced
 from gradharness.core.source_lines import site_among
 from gradharness.core.trees import Array
-from gradharness.hooking.cpython import Function, Interception
+from gradharness.hooking.cpython import Function, Interception, clear_sequence_slots
+from gradharness.hooking.patching import patched, required
 from gradharness.hooking.recorder import record
 
-Test: TypeAlias = Callable[..., bool]  # takes the result, and then the arguments
+Report: TypeAlias = Callable[[str], None]
 
-_functorch = torch._C._functorch
+# By function, whether a call touched one element. Each test takes the result, then the arguments.
+_TESTS: dict[str, Callable[..., bool]] = {
+    **dict.fromkeys(
+        ("select", "select_copy", "unbind", "unbind_copy", "unstack", "take"),
+        lambda result, /, *_, **__: result.ndim == 0,
+    ),
+    **dict.fromkeys(
+        ("index_put", "index_put_"),
+        lambda result, _=None, /, indices=(), *__, **___: _is_one_element(result, tuple(indices)),
+    ),
+    **dict.fromkeys(
+        ("put", "put_"), lambda result, _=None, /, index=None, *__, **___: _is_integer(index)
+    ),
+    "select_scatter": lambda result, /, *_, **__: result.ndim == 1,
+}
 
 
-def holds_elements(tensor: Array) -> bool:
-    """Whether a 0-d part of this tensor is a single element on the device."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
+def patches() -> Iterator[AbstractContextManager[None]]:
+    yield _indexing()
+    yield patched(torch.Tensor, "__iter__", _iterating)
+    yield _interception("unstack", required(array_api_compat.torch, "unstack"))
+    # There are three ways to call an operation: `torch.f`, `x.f` and `torch.ops.aten.f`.
+    for name in _TESTS.keys() - {"unstack"}:
+        if name != "put_":
+            yield _interception(name, required(torch, name))
+        if not name.endswith("_copy"):
+            yield patched(torch.Tensor, name, functools.partial(_replacement, name, _report))
+        wrap = functools.partial(_replacement, name, _report_operator)
+        for operator in operators(name):
+            yield patched(operator, _private.OPERATOR_CALLABLE, wrap)
+
+
+@functools.cache
+def operators(name: str) -> list[Any]:
+    """Return `torch.ops.aten.<name>` and each of its overloads."""
+    packet = required(torch.ops.aten, name)
+    return [packet, *(getattr(packet, overload) for overload in packet.overloads())]
+
+
+@contextmanager
+def _indexing() -> Iterator[None]:
+    # If tensors passed for sequences, `torch.tensor([x.sum()])` would ask for their length.
+    try:
+        with (
+            patched(torch.Tensor, "__getitem__", _reading),
+            patched(torch.Tensor, "__setitem__", _writing),
+        ):
+            clear_sequence_slots(torch.Tensor)
+            yield
+    finally:
+        clear_sequence_slots(torch.Tensor)
+
+
+def _reading(method: Function) -> Function:
+    @functools.wraps(method)
+    @_private.untraced
+    def getitem(tensor: Array, index: Any) -> Array:
+        result = method(tensor, index)
+        if _is_one_element(tensor, index):
+            _report("indexing")
+        return result
+
+    return getitem
+
+
+def _writing(method: Function) -> Function:
+    @functools.wraps(method)
+    @_private.untraced
+    def setitem(tensor: Array, index: Any, value: Any) -> None:
+        if tensor.device == sim.DEVICE and isinstance(value, int | float | complex):
+            # torch does this only for CUDA, where it saves `x[mask] = 0` a read.
+            value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
+        method(tensor, index, value)
+        if _is_one_element(tensor, index):
+            _report("assignment by index")
+
+    return setitem
+
+
+def _iterating(method: Function) -> Function:
+    def reported(element: Array) -> Array:
+        _report("iteration")
+        return element
+
+    @functools.wraps(method)
+    @_private.untraced
+    def iterate(tensor: Array) -> Any:
+        items = method(tensor)
+        return map(reported, items) if tensor.ndim == 1 and _holds_elements(tensor) else items
+
+    return iterate
+
+
+@functools.cache  # These hooks are made once, since a training step may enter a guard every time.
+def _interception(name: str, function: Function) -> Interception:
+    return Interception(function, functools.partial(_hook, name, _report))
+
+
+@functools.cache
+def _replacement(name: str, report: Report, original: Function) -> Function:
+    hook: Function = functools.wraps(original)(_hook(name, report, original))
+    if builtin := _private.find_builtin(original):  # so that TorchScript still knows it
+        _private.register_builtin(hook, builtin)
+    return hook
+
+
+def _hook(name: str, report: Report, original: Function) -> Function:
+    @_private.untraced
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        if (
+            not torch.compiler.is_compiling()
+            and isinstance(first, torch.Tensor)
+            and _TESTS[name](first, *args, **kwargs)
+            and _holds_elements(first)
+        ):
+            report(f"{name}()")
+        return result
+
+    return hook
+
+
+def _holds_elements(tensor: Array) -> bool:
+    """Return whether a 0-d part of this tensor is a single element on the device."""
+    while _private.is_transform_wrapper(tensor):
+        if _private.is_batched(tensor):
             return False  # Under vmap it is a whole column.
-        tensor = _functorch.get_unwrapped(tensor)
-    stand_in = isinstance(tensor, torch._subclasses.FakeTensor)  # as the compiler traces with
-    return not (tensor.is_cpu or tensor.is_meta or stand_in)
+        tensor = _private.unwrapped(tensor)
+    return not (tensor.is_cpu or tensor.is_meta or isinstance(tensor, _private.FakeTensor))
 
 
-def is_one_element(tensor: Array, index: Any) -> bool:
+def _is_one_element(tensor: Array, index: Any) -> bool:
     parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not ...]
-    return 0 < len(parts) == tensor.ndim and all(map(_is_integer, parts)) and holds_elements(tensor)
+    return (
+        0 < len(parts) == tensor.ndim and all(map(_is_integer, parts)) and _holds_elements(tensor)
+    )
 
 
 def _is_integer(part: Any) -> bool:
@@ -44,100 +164,17 @@ def _is_integer(part: Any) -> bool:
     return hasattr(part, "__index__") and not isinstance(part, bool)
 
 
-def _takes_one(result: Array, /, *_: Any, **__: Any) -> bool:
-    return bool(result.ndim == 0)
-
-
-def _replaces_one(result: Array, /, *_: Any, **__: Any) -> bool:
-    return bool(result.ndim == 1)
-
-
-def _puts_one(
-    _result: Array, _tensor: Any = None, /, index: Any = None, *_: Any, **__: Any
-) -> bool:
-    return _is_integer(index)
-
-
-def _assigns_one(
-    result: Array, _tensor: Any = None, /, indices: Any = (), *_: Any, **__: Any
-) -> bool:
-    return is_one_element(result, tuple(indices))
-
-
-_TESTS: dict[str, Test] = {
-    **dict.fromkeys(("select", "select_copy", "unbind", "unbind_copy", "take"), _takes_one),
-    **dict.fromkeys(("index_put", "index_put_"), _assigns_one),
-    **dict.fromkeys(("put", "put_"), _puts_one),
-    "select_scatter": _replaces_one,
-}
-
-
-@contextmanager
-def watched() -> Iterator[None]:
-    """Plain loops over hooks that are made once, since a training step pays for each guard."""
-    functions, attributes = _hooks()
-    try:
-        for function in functions:
-            function.__enter__()
-        for owner, name, hook, _ in attributes:
-            setattr(owner, name, hook)
-        yield
-    finally:
-        for function in functions:
-            function.__exit__()
-        for owner, name, _, own in attributes:
-            if own is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, own)
-
-
-@functools.cache
-def _hooks() -> tuple[list[Interception], list[tuple[Any, str, Function, Function | None]]]:
-    """For the three ways to call an operation: `torch.f`, `x.f` and `torch.ops.aten.f`."""
-    unstack = functools.partial(_hook, "unstack", _takes_one, report_element)
-    functions, attributes = [Interception(array_api_compat.torch.unstack, unstack)], []
-
-    def replace(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
-        original = getattr(owner, name)
-        hook: Function = functools.wraps(original)(wrap(original))
-        if builtin := _find_builtin(original):  # so that TorchScript still knows it
-            _register_builtin(hook, builtin)
-        attributes.append((owner, name, hook, vars(owner).get(name)))
-
-    for name, test in _TESTS.items():
-        wrap = functools.partial(_hook, name, test, report_element)
-        if name in vars(torch):
-            functions.append(Interception(getattr(torch, name), wrap))
-        if hasattr(torch.Tensor, name):
-            replace(torch.Tensor, name, wrap)
-        packet = getattr(torch.ops.aten, name)
-        for operator in (packet, *(getattr(packet, overload) for overload in packet.overloads())):
-            replace(operator, "_op", functools.partial(_hook, name, test, _report_operator))
-    return functions, attributes
-
-
-def _hook(name: str, test: Test, report: Callable[[str], None], original: Function) -> Function:
-    @untraced
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        first = result[0] if isinstance(result, tuple | list) and result else result
-        if (
-            not torch.compiler.is_compiling()
-            and isinstance(first, torch.Tensor)
-            and test(first, *args, **kwargs)
-            and holds_elements(first)
-        ):
-            report(f"{name}()")
-        return result
-
-    return hook
+def _report(operation: str) -> None:
+    # No site is given: `record` exempts a framework's own indexing only when it finds the line.
+    record("scalar_index", operation, phase=current_phase())
 
 
 def _report_operator(operation: str) -> None:
-    """A traced graph and a `__torch_dispatch__` replay operators, torch's own among them."""
+    """Report only direct calls: traced graphs and `__torch_dispatch__` replay torch's own too."""
     caller: Any = sys._getframe(2)
-    while (module := caller.f_globals.get("__name__")) == "torch._ops" and caller.f_back:
+    while (
+        module := caller.f_globals.get("__name__")
+    ) == _private.OPERATOR_MODULE and caller.f_back:
         caller = caller.f_back
     code = caller.f_code
     if module is None or code.co_name == "__torch_dispatch__":

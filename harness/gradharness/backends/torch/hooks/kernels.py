@@ -1,84 +1,171 @@
-"""Standing in front of the device's kernels for the operators that copy across."""
+"""Hooks that report reads and copies: in front of kernels, and on `Tensor`'s conversions.
+
+The kernels see every copy. The conversions name it as the user wrote it, and count it once.
+"""
 
 import functools
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from traceback import walk_stack
 from typing import Any
 
 import torch
 
-from gradharness.backends.torch import sim
-from gradharness.backends.torch.hooks.crossings import RULES, Rule
-from gradharness.backends.torch.hooks.events import report_crossing
-from gradharness.backends.torch.untraced import untraced
-from gradharness.hooking.recorder import quiet
+from gradharness.backends.torch import _private, sim
+from gradharness.backends.torch.hooks.origins import current_phase, origin_of, responsible
+from gradharness.backends.torch.hooks.transfers import RULES, SILENT_ON_CUDA, Rule, Transfer
+from gradharness.hooking.cpython import Function
+from gradharness.hooking.patching import patched
+from gradharness.hooking.recorder import listeners, quiet, record
 
-_kernel_for = torch._C._dispatch_get_computed_kernel_for_dispatch_key
-_COMPOSITE = "CompositeImplicitAutograd"
-_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+CONVERSIONS = {
+    "item": "item()",
+    "tolist": "tolist()",
+    "__bool__": "bool()",
+    "__complex__": "complex()",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__index__": "use as a Python integer",
+    "__contains__": "the operator `in`",
+    "__format__": "formatting",
+    "__repr__": "printing",
+}
+_SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.double, complex: torch.cdouble}
 
 
-@contextmanager
-def simulated() -> Iterator[None]:
-    sim.Kernel.interposed = {name: functools.partial(_run, rule) for name, rule in RULES.items()}
-    try:
-        yield
-    finally:
-        sim.Kernel.interposed = {}
+class _ThreadState(threading.local):
+    conversion: str | None = None  # the name of the outermost one that is running
+    conversion_reported = False
+    last_in_formula: object = None
+
+
+_thread = _ThreadState()
+
+
+def patches() -> Iterator[AbstractContextManager[None]]:
+    for name, label in CONVERSIONS.items():
+        yield patched(torch.Tensor, name, functools.partial(_converting, label))
+    yield patched(torch.TypedStorage, "__reduce__", functools.partial(_converting, "pickling"))
+    yield patched(sim.Kernel, "hooks", lambda _: _kernel_hooks())
+
+
+def _converting(label: str, method: Function) -> Function:
+    @functools.wraps(method)
+    @_private.untraced
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if _thread.conversion:
+            return method(*args, **kwargs)
+        _thread.conversion, _thread.conversion_reported = label, False
+        try:
+            return method(*args, **kwargs)
+        finally:
+            _thread.conversion = None
+
+    return convert
+
+
+@functools.cache
+def _kernel_hooks() -> dict[str, Function]:
+    """Return, by operator, a function that takes the kernel and then its arguments."""
+    hooks: dict[str, Function] = {name: functools.partial(_run, RULES[name]) for name in RULES}
+    hooks["_is_any_true"] = _excusing_nan_check
+    for name in hooks:
+        _private.operator(name)  # This raises for a renamed one, whose hook would never be called.
+    return hooks
 
 
 @contextmanager
 def overriding(key: str) -> Iterator[None]:
-    # Beneath `torch.library`, whose bookkeeping would double the cost of entering a guard.
-    library = torch._C._dispatch_library("IMPL", "aten", "")
-    dispatch_key = getattr(torch._C.DispatchKey, key)
+    """Put the hooks in front of the real kernels for a dispatch key, such as "CUDA"."""
+    # Not `torch.library`, whose bookkeeping would double the cost of entering a guard.
+    library = _private.dispatch_library("IMPL", "aten", "")
+    dispatch_key = getattr(_private.DispatchKey, key)
     try:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
-            for name, tensors in _overridable():
-                original = _kernel_for(f"aten::{name}", dispatch_key)
-                library.impl(name, dispatch_key, _override(RULES[name], original, tensors), True)
+            for name, hook, tensors in _overridable():
+                original = _private.kernel_for(f"aten::{name}", dispatch_key)
+                library.impl(name, dispatch_key, _override(hook, original, tensors), True)
         yield
     finally:
         library.reset()
 
 
 @functools.cache
-def _overridable() -> list[tuple[str, set[int]]]:
-    """Each with the positions of its tensors. A composite is made of operators that are watched."""
+def _overridable() -> list[tuple[str, Function, set[int]]]:
+    """Return each operator's name, its hook and the positions of its tensor arguments."""
     found = []
-    for name in RULES:
-        if not torch._C._dispatch_has_kernel(f"aten::{name}"):
-            continue  # This release has dropped the operator.
-        qualified, _, overload = f"aten::{name}".partition(".")
-        arguments = torch._C._get_schema(qualified, overload).arguments
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _COMPOSITE):
-            found.append((name, {i for i, a in enumerate(arguments) if str(a.type) == "Tensor"}))
+    for name, hook in _kernel_hooks().items():
+        # A composite operator is made of others, which have hooks of their own.
+        if not _private.has_kernel_for(f"aten::{name}", "CompositeImplicitAutograd"):
+            arguments = enumerate(_private.schema_of(_private.operator(name)).arguments)
+            found.append((name, hook, {i for i, a in arguments if str(a.type) == "Tensor"}))
     return found
 
 
-def _override(rule: Rule, original: Any, tensors: set[int]) -> Callable[..., Any]:
-    @untraced
+def _override(hook: Function, original: Any, tensors: set[int]) -> Function:
+    @_private.untraced
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A number that torch had wrapped in a tensor reaches Python bare.
+        # A number that torch had wrapped in a tensor reaches Python unwrapped.
         wrapped = [
-            torch.scalar_tensor(value, dtype=_WRAPPED[type(value)], device="cpu")
-            if position in tensors and type(value) in _WRAPPED
+            torch.scalar_tensor(value, dtype=_SCALAR_DTYPES[type(value)], device="cpu")
+            if position in tensors and type(value) in _SCALAR_DTYPES
             else value
             for position, value in enumerate(args)
         ]
-        with torch._C.DisableTorchFunction():
-            return _run(rule, functools.partial(original.call_boxed, keys), *wrapped, **kwargs)
+        with _private.DisableTorchFunction():
+            return hook(functools.partial(original.call_boxed, keys), *wrapped, **kwargs)
 
     return kernel
 
 
-def _run(rule: Rule, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    crossings = list(rule(*args, **kwargs))
-    if not crossings:
+def _excusing_nan_check(kernel: Callable[[Any], Any], flags: Any) -> Any:
+    """Anomaly mode reads `isnan(gradient)._is_any_true()` after each node: hand it a host copy."""
+    result = kernel(flags)
+    if not (current_phase() and torch.is_anomaly_check_nan_enabled()):
+        return result
+    with quiet():
+        return result.cpu()
+
+
+def _run(rule: Rule, kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
+    transfers = list(rule(*args, **kwargs))
+    if not transfers:
         return kernel(*args, **kwargs)
     with quiet():
         result = kernel(*args, **kwargs)
-    for check, operation, note in crossings:
-        report_crossing(check, operation, note=note)
+    for transfer in transfers:
+        _report(transfer)
     return result
+
+
+def _report(transfer: Transfer) -> None:
+    """Record one event for each of the user's operations, however many copies it makes."""
+    # What the compiler reads while it compiles is not part of the user's code.
+    if not listeners() or _private.compile_context():
+        return
+    check, operation, note = transfer
+    if _thread.conversion:
+        if _thread.conversion_reported:
+            return
+        check, operation, _thread.conversion_reported = "host_read", _thread.conversion, True
+    site, formula = responsible()
+    if formula is not None:
+        if {formula.name(), origin_of(formula).formula} & SILENT_ON_CUDA:
+            return
+        note = note or formula.name().startswith("Linalg")
+        this = _private.current_graph_task(), _private.sequence_number_of(formula)(), check, note
+        if this == _thread.last_in_formula:
+            return
+        _thread.last_in_formula = this
+        operation = f"{operation} in {formula.name()}"
+    elif check == "host_read" and _calling_module() == torch.nn.RNNBase.__module__:
+        operation, note = "seeding cuDNN's dropout", True
+    record(check, operation, note=note, site=site, phase=current_phase())
+
+
+def _calling_module() -> str | None:
+    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    return next((name for name in names if not name.startswith("gradharness.")), None)

@@ -1,9 +1,10 @@
-"""Looking at a native Function's `backward`, before the engine casts and sums what it returns."""
+"""Hooks on hand-written backward rules: Functions in Python and C++, and `torch.library`'s."""
 
 import inspect
 import linecache
+import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves, tree_unflatten
 
+from gradharness.backends.protocol import Arrays, Cotangents
+from gradharness.backends.torch import _private
 from gradharness.backends.torch.arrays import describe, peek
 from gradharness.backends.torch.hooks.origins import origin_of
 from gradharness.backends.torch.sim.limits import note_other_kernel
@@ -22,16 +24,22 @@ from gradharness.core.results import ArrayInfo, Remark
 from gradharness.core.source_lines import Site, definition_site
 from gradharness.hooking.cotangent_match import inspect_cotangent
 from gradharness.hooking.patching import patched
-from gradharness.hooking.recorder import listeners, report_rule, report_rule_site
+from gradharness.hooking.recorder import (
+    listeners,
+    report_compiled_rule,
+    report_rule,
+    report_rule_site,
+)
 from gradharness.hooking.write_detection import lending, notes_rule_writes
 
+_CPP_NODE = re.compile(r"\bCppNode<(.+)>")
 
-@contextmanager
-def inspected() -> Iterator[None]:
-    with ExitStack() as stack:
-        for name in {"apply", "apply_boxed"} & set(vars(BackwardCFunction)):
-            stack.enter_context(patched(BackwardCFunction, name, _inspecting))
-        yield
+
+def patches() -> Iterator[AbstractContextManager[None]]:
+    """Yield patches that see what a Python rule returns, before the engine casts and sums it."""
+    yield patched(BackwardCFunction, "apply", _inspecting)
+    if hasattr(BackwardCFunction, "apply_boxed"):  # It is recent. A canary notices a rename.
+        yield patched(BackwardCFunction, "apply_boxed", _inspecting)
 
 
 def _inspecting(apply: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,7 +48,7 @@ def _inspecting(apply: Callable[..., Any]) -> Callable[..., Any]:
         if rule is None:
             return apply(node, *cotangents)
         before = _versions(node)
-        tensors = [g for g in tree_leaves(cotangents) if isinstance(g, torch.Tensor)]
+        tensors = [g for g in _private.tree_leaves(cotangents) if isinstance(g, torch.Tensor)]
         with lending(tensors, peek, rule.name, rule.site):
             returned = apply(node, *cotangents)
         if listeners():
@@ -55,9 +63,9 @@ def _inspecting(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _versions(node: Any) -> dict[str, int]:
-    """Of the tensors that are attributes of `ctx`. torch watches only those that are saved."""
+    """Return the version of each tensor attribute of `ctx`. torch checks only saved tensors."""
     return {
-        name: value._version
+        name: _private.version_of(value)
         for name, value in vars(node).items()
         if isinstance(value, torch.Tensor) and not value.is_inference()
     }
@@ -71,20 +79,10 @@ class _Rule(NamedTuple):
 
 
 def _rule_of(node: Any) -> _Rule | None:
-    """None for torch's own, and for our `custom_vjp`, which does its own looking."""
-    function = node._forward_cls
-    while inner := _transformed_from(function):
-        function = inner
-    is_operator = function.__name__.startswith("GeneratedBackwardFor_")
-    return _of_operator(node) if is_operator else _of_function(function)
-
-
-def _transformed_from(function: Any) -> Any:
-    """Each of `torch.func`'s transforms wraps a Function in one of its own."""
-    backward = function.backward
-    if getattr(backward, "__module__", None) != "torch._functorch.autograd_function":
-        return None
-    return inspect.getclosurevars(backward).nonlocals.get("autograd_function")
+    """Return the user's rule behind a node. Our `custom_vjp` has none here: it checks its own."""
+    function = _private.unwrap_function(_private.function_of(node))
+    registered = _private.registered_backward(function)
+    return _of_operator(node, *registered) if registered else _of_function(function)
 
 
 def _of_function(function: Any) -> _Rule | None:
@@ -97,28 +95,23 @@ def _of_function(function: Any) -> _Rule | None:
     return _Rule(f"{function.__name__}.{method}", site, names[takes_ctx:])
 
 
-def _of_operator(node: Any) -> _Rule | None:
-    """`torch.library` makes a Function for each, and spreads a list of tensors over its inputs."""
-    closure = inspect.getclosurevars(node._forward_cls.backward).nonlocals
-    if inner := closure.get("orig_backward"):
-        closure = inspect.getclosurevars(inner).nonlocals
-    op, info = closure.get("op"), closure.get("info")
-    if not (op and info and (site := _site_of(info._backward_fn))):
+def _of_operator(node: Any, op: Any, backward: Any, flattens_lists: bool) -> _Rule | None:
+    if (site := _site_of(backward)) is None:
         return None
-    names = [argument.name for argument in op._schema.arguments]
-    if inner:
-        spec = node._pt_metadata.input_spec
-        given = tree_unflatten(range(spec.num_leaves), spec)
+    names = [argument.name for argument in _private.schema_of(op).arguments]
+    if flattens_lists:
+        spec = _private.input_spec_of(node)
+        given = _private.tree_unflatten(range(spec.num_leaves), spec)
         names = [
             f"{name}[{i}]" if isinstance(value, list) else name
             for name, value in zip(names, given, strict=False)
-            for i in range(len(tree_leaves(value)))
+            for i in range(len(_private.tree_leaves(value)))
         ]
     return _Rule(f"the backward of {op.name()}", site, names, op)
 
 
 def _note_writes_to_context(rule: _Rule, before: dict[str, int], after: dict[str, int]) -> None:
-    """A note, since it may be scratch space."""
+    """Report a changed attribute of `ctx`. It is only a note, since it may be scratch space."""
     for name, version in after.items():
         if before.get(name, version) != version:
             harm = "which a second backward pass would start from"
@@ -135,13 +128,12 @@ def _inspect(rule: _Rule, node: Any, returned: tuple[Any, ...]) -> None:
             finding("structure", "backward", f"{message}, and returns {len(returned)}", site)
         )
         return
-    spaces = (edge._input_metadata[slot] for edge, slot in node.next_functions if edge is not None)
+    inputs = (_private.input_metadata_of(edge)[i] for edge, i in node.next_functions if edge)
+    autocast = origin_of(node).autocast
     differentiated = compress(zip(names, returned, strict=False), needed)
-    for (name, cotangent), space in zip(differentiated, spaces, strict=False):
-        if cotangent is not None and not space.is_nested_tensor:
-            _inspect_one(
-                rule.name, name, describe(space), cotangent, site, origin_of(node).autocast
-            )
+    for (name, cotangent), metadata in zip(differentiated, inputs, strict=False):
+        if cotangent is not None and not metadata.is_nested_tensor:
+            _inspect_one(rule.name, name, describe(metadata), cotangent, site, autocast)
 
 
 def _inspect_one(
@@ -149,7 +141,7 @@ def _inspect_one(
 ) -> None:
     if isinstance(cotangent, torch.Tensor):
         found = describe(cotangent)
-        if autocast:  # Mixed precision counts on the engine's cast.
+        if autocast:  # Mixed precision relies on the engine's cast.
             found = replace(found, dtype=expected.dtype)
         inspect_cotangent(rule, name, expected, found, site)
         return
@@ -161,8 +153,42 @@ def _inspect_one(
 
 
 def _site_of(backward: Callable[..., Any] | None) -> Site | None:
-    """A finding quotes its line, and `@staticmethod` would say nothing."""
+    """Return the rule's `def` line, skipping decorators, since a finding quotes that line."""
     site = definition_site(backward)
     while site and linecache.getline(*site).lstrip().startswith("@"):
         site = Site(site.file, site.line + 1)
     return site
+
+
+@contextmanager
+def watching_cpp_rules(outputs: Arrays) -> Iterator[None]:
+    """Hook the nodes of C++ Functions, which no patch can reach, in the graph of `outputs`.
+
+    What such a rule returns is not checked: the engine casts and sums it before any hook runs.
+    """
+    with ExitStack() as stack:
+        for node in _nodes(outputs) if listeners() or notes_rule_writes() else ():
+            if function := _CPP_NODE.search(node.name()):
+                stack.enter_context(_hooked(node, f"{function[1]}::backward"))
+        yield
+
+
+def _nodes(outputs: Arrays) -> Iterator[Any]:
+    seen, waiting = set(), [output.grad_fn for output in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [edge for edge, _ in node.next_functions]
+            yield node
+
+
+@contextmanager
+def _hooked(node: Any, rule: str) -> Iterator[None]:
+    running = ExitStack()
+
+    def before(cotangents: Cotangents) -> None:
+        report_compiled_rule(rule)
+        running.enter_context(lending([g for g in cotangents if g is not None], peek, rule, None))
+
+    with node.register_prehook(before), node.register_hook(lambda *_: running.close()):
+        yield

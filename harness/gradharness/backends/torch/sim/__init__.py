@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gradharness.backends.torch.sim import autocasting, limits, operators, surroundings
+from gradharness.backends.torch.sim import autocasting, limits, operators, register_device
 from gradharness.backends.torch.sim.kernels import Kernel
 from gradharness.backends.torch.sim.memory import DEVICE
 
@@ -14,14 +14,18 @@ __all__ = ["DEVICE", "Kernel", "install", "within_limits"]
 
 @functools.cache
 def install() -> list[Any]:
-    """Bring the device to life. It stays for good, since its tensors may outlive any scope."""
-    surroundings.provide()
-    autocasting.provide()
+    """Register the device. This is permanent, since its tensors may outlive any scope."""
+    register_device.register()
+    autocasting.register()
     return operators.register()
 
 
 @contextmanager
 def within_limits() -> Iterator[None]:
-    """Around a pass that is being checked: what the device cannot show raises `Unsupported`."""
-    with limits.told_apart(), autocasting.refused_for_cuda:
-        yield
+    """Raise `Unsupported` if the code inside needs something that the device lacks."""
+    try:
+        with autocasting.refused_for_cuda:
+            yield
+    except Exception as error:
+        limits.refuse_if_limit(error)
+        raise

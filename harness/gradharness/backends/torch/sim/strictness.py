@@ -1,12 +1,13 @@
-"""What CUDA refuses and a CPU kernel would not, as measured over torch's own operator samples."""
+"""Refusing what CUDA refuses and a CPU kernel accepts, as measured on torch's operator samples."""
 
 from typing import Any
 
 import torch
 
+from gradharness.backends.torch import _private
 from gradharness.backends.torch.functions import is_inexact
-from gradharness.backends.torch.sim.generators import is_on_device
 from gradharness.backends.torch.sim.memory import DEVICE
+from gradharness.backends.torch.sim.register_device import is_simulated_generator
 from gradharness.core.trees import Array
 
 # Operators that take a 0-d host tensor for any argument that they only read.
@@ -16,7 +17,7 @@ _TAKE_HOST_SCALARS = {
     *("eq", "ne", "lt", "le", "gt", "ge", "where", "linspace", "logspace"),
 }
 _FAMILIES_TAKING_HOST_SCALARS = ("bitwise_", "logical_", "special_", "__", "_foreach_", "_fused_")
-# By operator, the arguments that may be a 0-d host tensor, and those that may be any.
+# By operator, the arguments that may be a 0-d host tensor, and those that may have any shape.
 _HOST_SCALARS = {
     **dict.fromkeys(("fill", "masked_fill", "index_fill"), ("value",)),
     "addcmul": ("tensor2",),
@@ -40,9 +41,10 @@ class Strictness:
     """The checks for one operator. Unless `always`, only a host tensor can fail them."""
 
     def __init__(self, op: Any) -> None:
-        namespace, _, name = op._schema.name.partition("::")
+        schema = _private.schema_of(op)
+        namespace, _, name = schema.name.partition("::")
         self._name = name.removesuffix("_")
-        self._arguments = op._schema.arguments
+        self._arguments = schema.arguments
         self._names = [argument.name for argument in self._arguments]
         self._takes_host_scalars = (
             namespace != "aten"
@@ -58,7 +60,7 @@ class Strictness:
         given = dict(zip(self._names, args, strict=False)) | kwargs
         if any_on_host:
             self._enforce_placement(given)
-        if given.get("generator") is not None and not is_on_device(given["generator"]):
+        if (generator := given.get("generator")) and not is_simulated_generator(generator):
             raise RuntimeError(
                 f"Expected a '{DEVICE.type}' device type for generator but found 'cpu'"
             )

@@ -1,8 +1,8 @@
 """The operators whose CUDA kernels copy between host and device, and when they do.
 
 On `cuda` most would be caught anyway, by the `item`, `nonzero` or `copy_` inside them. On `sim`,
-where a CPU kernel runs instead, this table is all there is. It is what the driver saw over torch's
-own operator samples, and `tests/backends/torch/test_opinfo.py` holds it to a GPU.
+where a CPU kernel runs instead, this table is all there is. It was measured with the driver on
+torch's operator samples, and `tests/backends/torch/test_opinfo.py` compares it with a GPU.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,59 +14,55 @@ from gradharness.core.names import GuardName
 from gradharness.core.trees import Array
 
 
-class Crossing(NamedTuple):
+class Transfer(NamedTuple):
     check: GuardName
     operation: str
     note: bool = False
 
 
-Rule: TypeAlias = Callable[..., Iterator[Crossing]]  # takes the operator's arguments
+Rule: TypeAlias = Callable[..., Iterator[Transfer]]  # takes the operator's arguments
 
 
-def _copy(target: Array, source: Any, *_: Any) -> Iterator[Crossing]:
+def _copy(target: Array, source: Any, *_: Any) -> Iterator[Transfer]:
     if not isinstance(source, torch.Tensor) or source.is_meta or target.is_meta:
         return
     if target.is_cpu and not source.is_cpu and target.numel():
-        yield Crossing("transfer", "a copy to the host")
+        yield Transfer("transfer", "a copy to the host")
     elif source.is_cpu and not target.is_cpu and target.numel() and source.ndim:
-        yield Crossing("transfer", "a copy to the device")
+        yield Transfer("transfer", "a copy to the device")
 
 
 def _is_device_mask(index: Array) -> bool:
     return index.dtype in (torch.bool, torch.uint8) and not index.is_cpu
 
 
-def _index(tensor: Array, indices: list[Array | None], **_: Any) -> Iterator[Crossing]:
+def _index(tensor: Array, indices: list[Array | None], **_: Any) -> Iterator[Transfer]:
     given = [index for index in indices if index is not None]
     if any(map(_is_device_mask, given)):
-        yield Crossing("host_read", "indexing with a mask")
+        yield Transfer("host_read", "indexing with a mask")
     if any(index.is_cpu and index.ndim and index.numel() for index in given):
-        yield Crossing("transfer", "indexing with a host tensor")
+        yield Transfer("transfer", "indexing with a host tensor")
 
 
 def _index_put(
     tensor: Array, indices: list[Array | None], values: Array, accumulate: bool = False, *_: Any
-) -> Iterator[Crossing]:
+) -> Iterator[Transfer]:
     given = [index for index in indices if index is not None]
     one_mask = len(given) == 1 and _is_device_mask(given[0])
     if accumulate or not (one_mask and values.is_cpu and values.numel() == 1):  # else a fill
         yield from _index(tensor, indices)
 
 
-def _always(*_: Any, **__: Any) -> bool:
-    return True
-
-
-def _rule(crossing: Crossing, when: Callable[..., Any] = _always) -> Rule:
-    def rule(*args: Any, **kwargs: Any) -> Iterator[Crossing]:
+def _rule(transfer: Transfer, when: Callable[..., Any] = lambda *_, **__: True) -> Rule:
+    def rule(*args: Any, **kwargs: Any) -> Iterator[Transfer]:
         if when(*args, **kwargs):
-            yield crossing
+            yield transfer
 
     return rule
 
 
-def _reads(operation: str, when: Callable[..., Any] = _always) -> Rule:
-    return _rule(Crossing("host_read", operation), when)
+def _reads(operation: str, when: Callable[..., Any] = lambda *_, **__: True) -> Rule:
+    return _rule(Transfer("host_read", operation), when)
 
 
 def _not_empty(tensor: Array, *_: Any, **__: Any) -> bool:
@@ -81,8 +77,8 @@ def _compares(a: Array, b: Array) -> bool:
     return a.shape == b.shape and _not_empty(a) and not a.is_set_to(b)
 
 
-def _sorts(elements: Array, among: Array, *, assume_unique: bool = False, **_: Any) -> bool:
-    """Against many values, `isin` goes by way of `unique`."""
+def _calls_unique(elements: Array, among: Array, *, assume_unique: bool = False, **_: Any) -> bool:
+    """Return whether `isin` has so many values to look among that it calls `unique`."""
     return not assume_unique and among.numel() >= int(10 * elements.numel() ** 0.145) > 0
 
 
@@ -94,9 +90,8 @@ def _has_long_slices(tensor: Array, dim: int = -1, *_: Any) -> bool:
     return bool(tensor.ndim and tensor.shape[dim] > 2048)
 
 
-_STATUS = Crossing("host_read", "a linear-algebra status check", note=True)
-_LENGTHS = Crossing("transfer", "ctc_loss(), for its lengths,")
-
+_STATUS = Transfer("host_read", "a linear-algebra status check", note=True)
+_LENGTHS = Transfer("transfer", "ctc_loss(), for its lengths,")
 RULES: dict[str, Rule] = {
     "copy_": _copy,
     "_local_scalar_dense": _reads("taking a tensor as a number"),
@@ -131,18 +126,19 @@ RULES: dict[str, Rule] = {
         lambda *_, lengths=None, unsafe=False, **__: lengths is not None and not unsafe,
     ),
     **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), _rule(_LENGTHS)),
-    # Algorithms that steer from the host
-    "isin.Tensor_Tensor": _reads("isin()", _sorts),
+    # Algorithms that the host controls
+    "isin.Tensor_Tensor": _reads("isin()", _calls_unique),
     "mode": _reads("mode()", _has_long_slices),
     **dict.fromkeys(
         (
             *("_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig"),
-            *("_linalg_eigvals", "linalg_lstsq.out", "linalg_matrix_exp", "cholesky"),
+            *("_linalg_eigvals", "linalg_lstsq.out", "linalg_matrix_exp"),
+            *(["cholesky"] if hasattr(torch.ops.aten, "cholesky") else []),  # gone by torch 2.16
             *("linalg_ldl_factor_ex", "linalg_ldl_solve", "linalg_pinv.atol_rtol_tensor"),
         ),
         _rule(_STATUS),
     ),
 }
 
-# These formulas read on every device but CUDA, so what they do on `sim` predicts nothing.
+# These derivatives read on every device but CUDA, so their reads on `sim` are not reported.
 SILENT_ON_CUDA = {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}

@@ -1,16 +1,16 @@
-"""Telling an output that a Function declares non-differentiable from one that is only detached."""
+"""Telling an output that a Function marks as non-differentiable from one that is only detached."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from torch.autograd.function import FunctionCtx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradharness.backends.protocol import Connection
-from gradharness.backends.torch.untraced import untraced
+from gradharness.backends.torch._private import untraced
 from gradharness.core.source_lines import is_users
 from gradharness.core.trees import Array
+from gradharness.hooking.cpython import Function
 from gradharness.hooking.patching import SharedPatch, patched
 
 _marked = WeakIdKeyDictionary()
@@ -22,7 +22,7 @@ def connection(output: Array) -> Connection:
     return "waived" if output in _marked else "detached"
 
 
-def _noting(mark: Callable[..., None]) -> Callable[..., None]:
+def _recording(mark: Function) -> Function:
     @untraced
     def run(ctx: Any, *outputs: Array) -> None:
         # The compiler marks whatever is detached, which says nothing of what the user meant.
@@ -33,4 +33,4 @@ def _noting(mark: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-noted = SharedPatch(lambda: [patched(FunctionCtx, "mark_non_differentiable", _noting)])
+recording = SharedPatch(lambda: [patched(FunctionCtx, "mark_non_differentiable", _recording)])
