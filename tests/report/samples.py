@@ -14,7 +14,7 @@ code: |
   def f(x):
       return x[0] * x
 """
-CASE_LINE, GUILTY_LINE = 11, 15
+CASE_LINE, BLAMED_LINE = 11, 15
 
 
 def environment(**changes):
@@ -33,7 +33,7 @@ def result(case="square", backend="torch", outcome="passed", *, failing=None, **
         "id": f"{file}::{case}[{backend}{variant}]",
         "device": "sim",
         "checks": {} if outcome == "skipped" else checks,
-        "findings": [Finding(c, "backward", f"{c} went wrong", file, GUILTY_LINE) for c in failing],
+        "findings": [Finding(c, "backward", f"{c} went wrong", file, BLAMED_LINE) for c in failing],
     }
     return Result(case=case, backend=backend, outcome=outcome, **usual | details)
 

@@ -3,7 +3,7 @@ import pytest
 from gradharness.cli.main import main
 from gradharness.core.results import Shard
 from gradharness.report.folder import ReportFolder
-from gradharness.report.matrix import Column, address, lay_out, spokesman
+from gradharness.report.matrix import Column, address, lay_out, shown_result
 from gradharness.report.merge import merge
 from gradharness.report.storage import load_run
 from gradharness.report.verdict import verdict_of
@@ -90,7 +90,7 @@ def test_where_sim_and_cuda_disagree(sim, cuda, disagree):
 def test_a_cell_is_no_greener_than_its_items(example, bug, shown):
     items = [result(outcome=bug, kind="bug", bug="b"), result(outcome=example)]
     (cell,) = lay_out(run(*items)).rows[0].cells.values()
-    assert spokesman(cell).outcome == shown
+    assert shown_result(cell).outcome == shown
 
 
 def test_the_command_merges_without_writing_over_an_input(tmp_path, monkeypatch, capsys):

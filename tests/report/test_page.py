@@ -16,7 +16,7 @@ from gradharness.core.results import (
     Remark,
 )
 from gradharness.report.text import explain
-from tests.report.samples import GUILTY_LINE, case_info, environment, result, run
+from tests.report.samples import BLAMED_LINE, case_info, environment, result, run
 
 FILE = "cases/wrong.yaml"
 WRONG = result(
@@ -29,7 +29,7 @@ WRONG = result(
             "backward",
             "twice the right value",
             FILE,
-            GUILTY_LINE,
+            BLAMED_LINE,
             leaf="x",
             error_map=ErrorMap([[0.1, 0.2], [40.0, None]], (1, 4, 6)),
         ),
@@ -82,7 +82,7 @@ def test_without_scripts_the_matrix_and_the_findings_can_be_read(visit):
     assert page.locator(".folder").last.inner_text().startswith("cases/upstream/")
     assert page.locator("#filters").is_hidden()
     cell(page, "wrong[torch]@sim").click()
-    assert "twice the right value" in page.locator(".told:target").inner_text()
+    assert "twice the right value" in page.locator(".result:target").inner_text()
 
 
 def test_outcomes_and_simulation_differ_in_words_not_only_in_colour(visit):
@@ -125,12 +125,12 @@ def test_a_cell_opens_on_the_cause(visit):
     page = visit(RUN, permissions=["clipboard-read", "clipboard-write"])
     cell(page, "wrong[torch]@sim").click()
     detail = page.locator("#detail")
-    guilty = detail.locator("article .listing mark")
-    assert [text.strip() for text in guilty.all_inner_texts()] == [
+    blamed = detail.locator("article .listing mark")
+    assert [text.strip() for text in blamed.all_inner_texts()] == [
         "return x[0] * x",
         "if x.item():",
     ]
-    assert guilty.first.get_attribute("data-line") == str(GUILTY_LINE)
+    assert blamed.first.get_attribute("data-line") == str(BLAMED_LINE)
     assert (
         detail.locator(".heat .wrong").get_attribute("title")
         == "x[1, 5, 6]: 40 times the tolerance"
@@ -138,7 +138,7 @@ def test_a_cell_opens_on_the_cause(visit):
     assert detail.locator(".heat .unjudged").count() == 1
     assert detail.locator(".growth").inner_text().split("\n") == ["n = 4", "13", "n = 8", "25"]
     assert detail.locator(".plain mark").all_inner_texts() == ["x", "≠ cpu"]
-    assert detail.locator(".timeline .guilty").inner_text().startswith("● host_read item, 3 times")
+    assert detail.locator(".timeline .blamed").inner_text().startswith("● host_read item, 3 times")
     assert "5 kernels, 3 to the host" in detail.locator(".timeline").inner_text()
     assert detail.locator("dd a").get_attribute("href") == "https://example.org/issues/1"
 
@@ -244,7 +244,7 @@ def test_an_empty_run_says_so(visit):
 
 
 def test_a_fault_of_gradharness_is_not_put_at_the_users_line(visit):
-    found = Finding("error", "forward", "no hook", FILE, GUILTY_LINE, "x[0] * x", fault="harness")
+    found = Finding("error", "forward", "no hook", FILE, BLAMED_LINE, "x[0] * x", fault="harness")
     ours = result("wrong", outcome="failed", failing=["error"], findings=[found])
     page = visit(run(ours), fragment="#result=wrong[torch]@sim")
     detail = page.locator("#detail article").inner_text()

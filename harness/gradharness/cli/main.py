@@ -1,4 +1,4 @@
-"""The `gradharness` command."""
+"""Parsing the command line and calling a subcommand."""
 
 import argparse
 import io
@@ -14,7 +14,7 @@ _USAGE_ERROR, _INTERRUPTED = 4, 2  # pytest's exit codes
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may lack a character.
     try:
         if arguments[:1] == ["run"] and not {"-h", "--help"} & set(arguments):
             # argparse cannot pass on options that it does not know, in order and untouched.
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """argparse's own exit code is the one that pytest gives to an interrupted run."""
+        """Exit with pytest's code for a usage error. argparse's 2 would mean "interrupted"."""
         self.exit(_USAGE_ERROR, f"{self.format_usage()}{self.prog}: error: {message}\n")
 
 

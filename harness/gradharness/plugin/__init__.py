@@ -50,8 +50,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(lambda: sys.meta_path.remove(finder))
 
     from gradharness.plugin.collection import Collection
+    from gradharness.plugin.controller import Controller
     from gradharness.plugin.items import Running
-    from gradharness.plugin.reporting import Reporting
     from gradharness.suite.worker_resources import take_share
 
     config.addinivalue_line("markers", "grad_case: an item of a gradharness case file")
@@ -61,4 +61,4 @@ def pytest_configure(config: pytest.Config) -> None:
         number = "".join(filter(str.isdecimal, worker["workerid"]))
         take_share(int(number or 0), worker["workercount"])
     elif not options.is_dry_run(config.option):
-        config.pluginmanager.register(Reporting(config), "gradharness-reporting")
+        config.pluginmanager.register(Controller(config), "gradharness-controller")

@@ -109,7 +109,7 @@ class Collection:
         self._keep(items, chosen)
         yield
         if not items:
-            # What was asked for may be in a file that cannot be read; say so, not "no tests ran".
+            # The case that was asked for may be in a broken file, so show those.
             items += broken
         elif self._config.option.grad_shard:
             self._keep(items, self._shard(items))

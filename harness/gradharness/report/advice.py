@@ -1,4 +1,4 @@
-"""What usually lies behind a failure of each check, and what to do about it."""
+"""The usual cause of each check's failure, and what to do about it."""
 
 from typing import Literal, NamedTuple
 

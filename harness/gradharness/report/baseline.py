@@ -1,18 +1,17 @@
 """What changed since an earlier run."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from gradharness.core.results import Environment, Outcome, Result, Run
 from gradharness.report.verdict import failed_checks, fails_run, item_name, severity
 
-# "changed" is any other move, such as from passed to skipped, or from failed to known.
+# "changed" is any other change, such as from passed to skipped, or from failed to known.
 ChangeKind: TypeAlias = Literal["regressed", "fixed", "changed", "new", "gone"]
 KINDS: tuple[ChangeKind, ...] = get_args(ChangeKind)
 
 _BROKEN: tuple[Outcome, ...] = ("failed", "known")
-_NAMED = 10
+_NAMES_SHOWN = 10
 
 
 class Change(NamedTuple):
@@ -21,8 +20,7 @@ class Change(NamedTuple):
     before: Result | None = None
 
 
-@dataclass(frozen=True)
-class VersionChange:
+class VersionChange(NamedTuple):
     name: str  # a package, "python", "gpu" or "seed"
     before: str | None
     after: str | None
@@ -31,25 +29,26 @@ class VersionChange:
         return f"{self.name} {self.before or 'none'} -> {self.after or 'none'}"
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     changes: list[Change]
     versions: list[VersionChange]
 
     def of(self, kind: ChangeKind) -> list[Change]:
         return [change for change in self.changes if change.kind == kind]
 
-    def tally(self) -> str:
+    def counts_text(self) -> str:
         counts = {kind: len(self.of(kind)) for kind in KINDS}
         return ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n) or "no item changed"
 
     def lines(self) -> list[str]:
-        """For the terminal."""
-        lines = [f"since the baseline: {self.tally()}"]
+        """Return the comparison as lines of text."""
+        lines = [f"since the baseline: {self.counts_text()}"]
         for kind in ("regressed", "fixed"):
             if names := [item_name(change.result) for change in self.of(kind)]:
-                more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-                lines.append(f"  {kind}: {', '.join(names[:_NAMED])}{more}")
+                more = (
+                    f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+                )
+                lines.append(f"  {kind}: {', '.join(names[:_NAMES_SHOWN])}{more}")
         if self.versions:
             lines.append(f"  environment: {', '.join(map(str, self.versions))}")
         return lines
@@ -70,7 +69,7 @@ def compare(run: Run, baseline: Run) -> Comparison:
 
 
 def _counterpart(result: Result, candidates: list[Result]) -> Result | None:
-    """On the same device if there is one, but a laptop's run is a fair baseline for a GPU's."""
+    """Return the baseline's result on the same device, or failing that on another."""
     return min(candidates, key=lambda c: (c.device != result.device, severity(c)), default=None)
 
 

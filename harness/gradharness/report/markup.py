@@ -1,4 +1,4 @@
-"""Building HTML in which every string is text, unless it is already `Markup`."""
+"""Building HTML. Every string is escaped, unless it is already `Markup`."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -14,7 +14,7 @@ _VOID = frozenset({"input", "link", "meta"})
 
 
 def tag(selector: str, *children: Content, **attributes: str | int | None) -> Markup:
-    """`tag("a.cell", "text", aria_label=...)`. An attribute that is None is left out."""
+    """Return an element: `tag("a.cell", "text", aria_label=...)`. None attributes are left out."""
     name, *classes = selector.split(".")
     pairs = {"class": " ".join(classes) or None, **attributes}
     written = "".join(
@@ -31,7 +31,7 @@ def badge(outcome: Outcome, text: str | None = None) -> Markup:
 
 
 def _joined(content: Content) -> str:
-    """With spaces, so that the page still reads where a server strips its styles."""
+    """Join children with spaces, so that the page is readable if a server strips its styles."""
     if isinstance(content, str):
         return escape(content)
     return " ".join(filter(None, map(_joined, content or ())))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeVar, get_args
 
@@ -19,8 +18,7 @@ class Column(NamedTuple):
     machine: int | None  # None unless several machines ran the same item on this device
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     case: CaseInfo
     cells: dict[Column, list[Result]]  # each with the example first, then fuzzing, then the bugs
 
@@ -35,27 +33,26 @@ class Row:
     def backends_disagree(self) -> bool:
         items = grouped(_decided(self.results), lambda result: (result.kind, result.bug))
         return any(
-            _holds(a) != _holds(b) and a.backend != b.backend
+            _passes(a) != _passes(b) and a.backend != b.backend
             for results in items.values()
             for a in results
             for b in results
         )
 
     def device_disagreements(self) -> list[list[Result]]:
-        """The results of each item on which the simulated device and the real one differ."""
+        """Return the results of each item on which `sim` and `cuda` differ."""
         guarded = (result for result in _decided(self.results) if result.device in ("sim", "cuda"))
         return [
             results
             for results in grouped(guarded, item_name).values()
             if len({result.device for result in results}) > 1
-            and len({(_holds(result), *failed_checks(result)) for result in results}) > 1
+            and len({(_passes(result), *failed_checks(result)) for result in results}) > 1
         ]
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     columns: list[Column]
-    rows: list[Row]  # by folder, then as in their files
+    rows: list[Row]  # by folder, file and line
 
 
 def lay_out(run: Run) -> Matrix:
@@ -70,14 +67,14 @@ def lay_out(run: Run) -> Matrix:
     return Matrix(sorted({column for row in rows for column in row.cells}, key=_position), rows)
 
 
-def spokesman(cell: list[Result]) -> Result:
-    """The gravest result; but a bug that was caught does not make a skipped example pass."""
-    gravest = min(cell, key=severity)
-    return cell[0] if gravest.outcome == "passed" else gravest
+def shown_result(cell: list[Result]) -> Result:
+    """Return the result that a cell shows: the worst, but never a pass for a skipped example."""
+    worst = min(cell, key=severity)
+    return cell[0] if worst.outcome == "passed" else worst
 
 
 def address(result: Result) -> str:
-    """What a link calls a result. It is the same from run to run."""
+    """Return the result's name in a URL, which is the same from run to run."""
     machine = f"@{result.machine + 1}" if result.machine else ""
     return f"{item_name(result)}@{result.device}{machine}"
 
@@ -87,21 +84,22 @@ def failing(results: Iterable[Result]) -> list[Result]:
 
 
 def _columns(results: list[Result]) -> Callable[[Result], Column]:
+    """Return a function that gives each result its column."""
     placed = [result for result in results if result.device != NOWHERE]
-    neighbours = {(result.backend, result.machine): result for result in placed}
-    strangers = {result.backend: result for result in placed}
-    contested = {
-        (twins[0].backend, twins[0].device)
-        for twins in grouped(placed, lambda r: (item_name(r), r.device)).values()
-        if len({twin.machine for twin in twins}) > 1
+    on_machine = {(result.backend, result.machine): result for result in placed}
+    anywhere = {result.backend: result for result in placed}
+    run_twice = {
+        (same_item[0].backend, same_item[0].device)
+        for same_item in grouped(placed, lambda r: (item_name(r), r.device)).values()
+        if len({r.machine for r in same_item}) > 1
     }
 
     def column_of(result: Result) -> Column:
         backend = result.backend
-        if result.device == NOWHERE:  # It joins a column of its backend, if there is one.
-            result = neighbours.get((backend, result.machine)) or strangers.get(backend, result)
+        if result.device == NOWHERE:  # Put it in a column of its backend, if there is one.
+            result = on_machine.get((backend, result.machine)) or anywhere.get(backend, result)
         device, machine = result.device, result.machine
-        return Column(backend, device, machine if (backend, device) in contested else None)
+        return Column(backend, device, machine if (backend, device) in run_twice else None)
 
     return column_of
 
@@ -120,7 +118,7 @@ def _decided(results: Iterable[Result]) -> list[Result]:
     return [result for result in results if result.outcome not in ("skipped", "inconclusive")]
 
 
-def _holds(result: Result) -> bool:
+def _passes(result: Result) -> bool:
     return result.outcome in ("passed", "fixed")
 
 

@@ -1,4 +1,4 @@
-"""One run out of several shards or machines."""
+"""Merging the runs of several shards or machines into one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from gradharness.report.verdict import item_name, severity
 
 
 def merge(runs: Sequence[Run]) -> Run:
-    """Runs in the same environment are shards of one machine. No failure is ever dropped."""
+    """Merge runs. Those with equal environments are one machine, whose worst results are kept."""
     machines: list[Environment] = []
     kept: dict[tuple[str, str, str, int], Result] = {}
     notices = [
@@ -17,15 +17,17 @@ def merge(runs: Sequence[Run]) -> Run:
         for notice in run.notices
     ]
     for run in runs:
-        numbers = [_enrol(machines, machine) for machine in run.machines or [run.environment]]
+        numbers = [
+            _machine_number(machines, machine) for machine in run.machines or [run.environment]
+        ]
         for found in run.results:
             result = replace(found, machine=numbers[found.machine])
             key = (result.id, item_name(result), result.device, result.machine)
-            twin = kept.setdefault(key, result)
-            kept[key] = min(twin, result, key=severity)
-            if twin.outcome != result.outcome:
+            other = kept.setdefault(key, result)
+            kept[key] = min(other, result, key=severity)
+            if other.outcome != result.outcome:
                 notices.append(
-                    f"{item_name(result)} on {result.device} was {twin.outcome} in one run and "
+                    f"{item_name(result)} on {result.device} was {other.outcome} in one run and "
                     f"{result.outcome} in another; shown as {kept[key].outcome}"
                 )
     ran = {key[:2] for key, result in kept.items() if result.outcome != "skipped"}
@@ -33,7 +35,7 @@ def merge(runs: Sequence[Run]) -> Run:
     return Run(
         environment=machines[0],
         machines=machines if len(machines) > 1 else [],
-        # A machine that could not even load a backend has nothing to add to one that ran it.
+        # Drop a skip for want of the backend if another machine ran that item.
         results=[r for key, r in kept.items() if r.device != NOWHERE or key[:2] not in ran],
         cases={name: case for run in runs for name, case in run.cases.items()},
         complete=all(run.complete for run in runs),
@@ -50,7 +52,8 @@ def _missing(shards: Sequence[Shard]) -> list[Shard]:
     return [shard for shard in wanted if shard not in shards]
 
 
-def _enrol(machines: list[Environment], environment: Environment) -> int:
+def _machine_number(machines: list[Environment], environment: Environment) -> int:
+    """Return the index of an environment in `machines`, adding it if it is new."""
     for number, machine in enumerate(machines):
         if replace(environment, started=machine.started) == machine:
             return number

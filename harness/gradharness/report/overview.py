@@ -1,4 +1,4 @@
-"""What the page says around the matrix: the verdict, the machines, and what needs a look."""
+"""The page's header (verdict and machines) and its side list (failures, changes, notices)."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,7 +13,7 @@ from gradharness.report.table import link_to
 from gradharness.report.text import location
 from gradharness.report.verdict import Verdict, failed_checks, fails_run, item_name
 
-# The rest is a click away, in the matrix.
+# The most that the side list shows. The matrix leads to the rest.
 _ENTRIES = 200
 _FINDINGS = 5
 _CHARACTERS = 400
@@ -36,7 +36,9 @@ def render_header(run: Run, verdict: Verdict, comparison: Comparison | None) -> 
             "div.verdict",
             tag("h1", verdict.headline),
             (badge(outcome, f"{n:,} {outcome}") for outcome, n in verdict.counts.items()),
-            tag("span.since", f"since the baseline: {comparison.tally()}") if comparison else None,
+            tag("span.since", f"since the baseline: {comparison.counts_text()}")
+            if comparison
+            else None,
             tag("span.brand", "gradharness"),
         ),
         (
@@ -53,7 +55,7 @@ def render_overview(
     regressed = {key for key, change in changes.items() if change.kind == "regressed"}
 
     def listed(title: str, chosen: list[Result]) -> Markup | None:
-        """One fault often fails a case on every backend, and is told once."""
+        """Render a section, with one entry for a case that fails alike on several backends."""
         alike = grouped(chosen, lambda result: (case_name(result), *failed_checks(result)))
         return _section(title, [_entry(group, changes) for group in alike.values()], len(chosen))
 
@@ -109,18 +111,18 @@ def _section(title: str, entries: Sequence[Content], count: int = 0) -> Markup |
 
 
 def _entry(alike: list[Result], changes: Mapping[str, Change]) -> Iterator[Markup]:
-    """Lazy, as only the first few of many are shown."""
-    first, *others = (_told(result, changes.get(address(result))) for result in alike)
+    """Render a group of results. It is a generator so that entries not shown cost nothing."""
+    first, *others = (_result(result, changes.get(address(result))) for result in alike)
     names = (item_name(r).removeprefix(case_name(r)).strip("[]") for r in alike[1:])
     summary = tag("summary", f"and {len(others)} more:", ", ".join(dict.fromkeys(names)))
     yield tag("li", first, tag("details", summary, others) if others else None)
 
 
-def _told(result: Result, change: Change | None) -> Markup:
-    """Without scripts, a cell's link leads to this id."""
+def _result(result: Result, change: Change | None) -> Markup:
+    """Render a result. Without scripts, the link in its cell scrolls to this element."""
     more = len(result.findings) - _FINDINGS
     return tag(
-        "div.told",
+        "div.result",
         _named(result, change),
         tag("p", _cut(result.reason)) if result.reason else None,
         map(_finding, result.findings[:_FINDINGS]),
@@ -180,7 +182,7 @@ def _other_changes(comparison: Comparison) -> Iterator[Markup | None]:
 
 def _legend() -> Markup:
     rows = [tag("li", badge(outcome), meaning) for outcome, meaning in _MEANINGS.items()]
-    dashed = tag("span.badge.passed.unreal", "dashed")
+    dashed = tag("span.badge.passed.off-gpu", "dashed")
     return tag(
         "section",
         tag("h2", "Legend"),

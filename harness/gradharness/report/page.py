@@ -1,4 +1,4 @@
-"""The report as one HTML file. Python writes what is seen at once; scripts add the details."""
+"""The report as one HTML file. Python renders the matrix and overview, and scripts the details."""
 
 import base64
 import gzip
@@ -22,7 +22,7 @@ from gradharness.report.verdict import MARKS, failed_checks, fails_run, item_nam
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = ("dom.js", "charts.js", "detail.js", "filters.js", "main.js")
-_LONG = 100  # cases
+_MANY_CASES = 100  # Beyond this, the browser lays out only the rows in view.
 _FLAGS = {
     "failing": "Failing",
     "disagree": "Backends disagree",
@@ -40,7 +40,7 @@ def render_page(run: Run, comparison: Comparison | None) -> str:
         "advice": {check: advice._asdict() for check, advice in ADVICE.items()},
         "marks": MARKS,
         "seed": str(run.environment.seed or ""),
-        "bumped": list(_bumped(comparison)) if comparison else [],
+        "upgrades": list(_upgrades(comparison)) if comparison else [],
     }
     script = "".join(map(_asset, _SCRIPTS))
     head = tag(
@@ -60,7 +60,7 @@ def render_page(run: Run, comparison: Comparison | None) -> str:
         id="cases",
     )
     body = tag(
-        "body.long" if len(matrix.rows) > _LONG else "body",
+        "body.long" if len(matrix.rows) > _MANY_CASES else "body",
         render_header(run, verdict, comparison),
         tag(
             "main.crowded" if len(matrix.columns) > len(BACKENDS) else "main",
@@ -79,7 +79,7 @@ def _asset(name: str) -> str:
 
 
 def _policy(script: str) -> str:
-    """The browser itself refuses every request, and any script but ours."""
+    """Return a Content-Security-Policy that forbids every request, and any script but ours."""
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     allowed = f"img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     return f"default-src 'none'; {allowed}"
@@ -130,8 +130,8 @@ def _rows(matrix: Matrix, changes: Mapping[str, Change]) -> object:
     ]
 
 
-def _bumped(comparison: Comparison) -> Iterator[object]:
-    """The releases to bisect between. An index knows no build's label, such as +cpu."""
+def _upgrades(comparison: Comparison) -> Iterator[object]:
+    """Yield the version changes to bisect, without labels such as +cpu, which an index lacks."""
     for version in comparison.versions:
         before, after = ((text or "").partition("+")[0] for text in (version.before, version.after))
         if before and after and before != after:
@@ -150,6 +150,6 @@ def _flags(row: Row, changes: Mapping[str, Change]) -> Iterator[str]:
 
 
 def _packed(data: object) -> str:
-    """Compressed, for results are much alike; and no text in Base64 can end its element."""
+    """Return the data as gzipped JSON in Base64, which cannot contain a closing script tag."""
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()

@@ -32,14 +32,14 @@ def render_summary(run: Run, comparison: Comparison | None) -> str:
 def _environment(environment: Environment) -> str:
     packages = [f"{name} {version}" for name, version in environment.packages.items()]
     facts = [environment.gpu or "no GPU", f"Python {environment.python}", *packages]
-    return " · ".join(map(_literal, [*facts, f"seed {environment.seed}"]))
+    return " · ".join(map(_code, [*facts, f"seed {environment.seed}"]))
 
 
 def _counts(results: Sequence[Result]) -> Iterator[str]:
     counts = Counter((result.backend, result.device, result.outcome) for result in results)
     outcomes = [outcome for outcome in MARKS if any(key[2] == outcome for key in counts)]
     rows = [
-        [_literal(backend), _literal(device), *(str(counts[backend, device, o]) for o in outcomes)]
+        [_code(backend), _code(device), *(str(counts[backend, device, o]) for o in outcomes)]
         for backend, device in sorted({key[:2] for key in counts})
     ]
     return _table(["backend", "device", *outcomes], rows)
@@ -60,13 +60,13 @@ def _failure(result: Result) -> list[str]:
         location(first) if first else "",
         first.message if first else result.reason or "",
     ]
-    return [_literal(cell).replace("|", r"\|") for cell in cells]
+    return [_code(cell).replace("|", r"\|") for cell in cells]
 
 
 def _bullets(title: str, texts: Sequence[str]) -> Iterator[str]:
     if texts:
         yield f"### {title}\n"
-    yield from (f"- {_literal(text)}" for text in texts[:_ROWS])
+    yield from (f"- {_code(text)}" for text in texts[:_ROWS])
     yield from _more(len(texts))
 
 
@@ -81,8 +81,8 @@ def _table(header: Sequence[str], rows: Sequence[Iterable[str]]) -> Iterator[str
             yield f"| {' | '.join(row)} |"
 
 
-def _literal(text: str) -> str:
-    """A code span, the one place where GitHub makes no markup, link or mention of text."""
+def _code(text: str) -> str:
+    """Return the text as a code span, where GitHub renders no markup, link or mention."""
     line = " ".join(text.split())
     line = line if len(line) <= _CHARACTERS else f"{line[:_CHARACTERS]}…"
     longest = max(map(len, re.findall("`+", line)), default=0)

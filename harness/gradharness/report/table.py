@@ -1,4 +1,4 @@
-"""The matrix as an HTML table, complete without scripts."""
+"""The matrix as an HTML table, readable without scripts."""
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
@@ -9,11 +9,11 @@ from markupsafe import Markup
 from gradharness.core.results import NOWHERE, Result
 from gradharness.report.baseline import KINDS, Change
 from gradharness.report.markup import badge, tag
-from gradharness.report.matrix import Column, Matrix, Row, address, failing, spokesman
+from gradharness.report.matrix import Column, Matrix, Row, address, failing, shown_result
 from gradharness.report.verdict import MARKS, counted, failed_checks
 
 DEVICES = {"sim": "simulated", "cuda": "cuda GPU", "cpu": "cpu, no guards", NOWHERE: "not run"}
-_BLOCK = 25  # rows; in a long report, the browser lays out only the blocks in view
+_BLOCK_ROWS = 25  # In a long report, the browser lays out only the blocks in view.
 
 
 def link_to(result: Result) -> str:
@@ -21,7 +21,7 @@ def link_to(result: Result) -> str:
 
 
 def render_table(matrix: Matrix, changes: Mapping[str, Change]) -> Markup:
-    """`changes` are by address."""
+    """Render the matrix. The keys of `changes` are the results' addresses."""
     head = tag("tr", tag("th", "case", scope="col"), map(_heading, matrix.columns))
     folders = [
         _folder(folder, list(rows), matrix.columns, changes)
@@ -55,8 +55,8 @@ def _folder(
         colspan=len(columns) + 1,
     )
     yield tag("tbody.folder", tag("tr", heading))
-    for start in range(0, len(rows), _BLOCK):
-        block = rows[start : start + _BLOCK]
+    for start in range(0, len(rows), _BLOCK_ROWS):
+        block = rows[start : start + _BLOCK_ROWS]
         lines = (_row(row, columns, changes) for row in block)
         yield tag("tbody.block", lines, style=f"--rows: {len(block)}")
 
@@ -72,26 +72,28 @@ def _row(row: Row, columns: list[Column], changes: Mapping[str, Change]) -> Mark
 
 
 def _cell(results: list[Result], changes: Mapping[str, Change]) -> Markup:
-    first = spokesman(results)
-    unreal = first.device in ("sim", "cpu") and first.outcome != "skipped"
+    first = shown_result(results)
+    off_gpu = first.device in ("sim", "cpu") and first.outcome != "skipped"
     kinds = {changes[key].kind for key in map(address, results) if key in changes}
     change = next((kind for kind in KINDS if kind in kinds), None)
     checks = ", ".join(failed_checks(first))
     return tag(
-        f"a.cell.{first.outcome}{'.unreal' * unreal}",
+        f"a.cell.{first.outcome}{'.off-gpu' * off_gpu}",
         tag("b", f"{MARKS[first.outcome]} {first.outcome}"),
-        tag("i", first.device) if unreal else None,
+        tag("i", first.device) if off_gpu else None,
         tag("small.checks", checks) if checks else None,
-        tag("small", _others(results)) if len(results) > 1 or first.kind != "example" else None,
+        tag("small", _other_marks(results))
+        if len(results) > 1 or first.kind != "example"
+        else None,
         tag(f"span.flag.is-{change}", change) if change else None,
         href=link_to(first),
         title=first.reason if first.outcome != "passed" else None,
     )
 
 
-def _others(results: list[Result]) -> Iterator[Markup]:
-    """A mark for each of the cell's items that its first line does not speak for."""
-    first = spokesman(results)
+def _other_marks(results: list[Result]) -> Iterator[Markup]:
+    """Yield the outcome marks of the items that the cell's first line does not show."""
+    first = shown_result(results)
     if all(result.outcome == "skipped" for result in results):
         return
     for kind, group in groupby(results, lambda result: result.kind):

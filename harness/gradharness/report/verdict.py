@@ -60,7 +60,7 @@ def verdict_of(run: Run) -> Verdict:
 
 
 def fails_run(result: Result) -> bool:
-    """Return whether a result fails the run. Fuzz draws may be undecided, but an example not."""
+    """Return whether a result fails the run. Of inconclusive results, only examples do."""
     unverified = result.outcome == "inconclusive" and result.kind == "example"
     return unverified or result.outcome in ("failed", "fixed")
 

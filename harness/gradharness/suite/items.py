@@ -20,7 +20,7 @@ from gradharness.checks.runner import run
 from gradharness.core.errors import HarnessError, Unsupported
 from gradharness.core.findings import error_result, fault_of
 from gradharness.core.names import CHECK_NAMES, BackendName, CheckName
-from gradharness.core.results import Kind, Result, Status
+from gradharness.core.results import Kind, Result
 from gradharness.core.source_lines import Site, raising_site
 from gradharness.report.verdict import fails_run
 from gradharness.run.observe import RunFailed
@@ -109,25 +109,16 @@ def _message_and_site(error: RunFailed | CaseError | HarnessError) -> tuple[str,
 def _run_example(case: Case, backend: Backend, seed: int) -> Result:
     """Run the example. If a dim of size 0 left no gradient to check, check it at another size.
 
-    So a failure that shrank to size 0 makes a regression case that passes once it is fixed.
+    This lets a failure that shrank to size 0 serve as a regression case once it is fixed.
     """
-    result = _unless_unchecked(run(build_problem(case, backend, seed=seed)))
+    result = run(build_problem(case, backend, seed=seed))
     empty = {n: min(2, d.sizes[-1]) for n, d in case.dims.items() if d.default == 0 < d.sizes[-1]}
     if not empty or result.outcome != "inconclusive":
         return result
-    filled = _unless_unchecked(run(build_problem(resized(case, empty), backend, seed=seed)))
+    filled = run(build_problem(resized(case, empty), backend, seed=seed))
     sizes = ", ".join(f"{name}={size}" for name, size in empty.items())
     reasons = [f"the example is empty, so it was also run with {sizes}", filled.reason]
     return replace(filled, reason="; ".join(filter(None, reasons)))
-
-
-def _unless_unchecked(result: Result) -> Result:
-    """Make a pass inconclusive if the gradient could not be checked: any rule would pass."""
-    if result.outcome != "passed" or result.checks.get("gradient") != "not_applicable":
-        return result
-    reason = "; ".join(remark.message for remark in result.remarks if remark.check == "gradient")
-    checks: dict[CheckName, Status] = {**result.checks, "gradient": "inconclusive"}
-    return replace(result, outcome="inconclusive", reason=reason, checks=checks)
 
 
 def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:

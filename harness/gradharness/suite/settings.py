@@ -13,7 +13,7 @@ class Settings:
     strict: bool = False
 
     def as_options(self) -> list[str]:
-        """The command-line options that give these settings."""
+        """Return the command-line options that give these settings."""
         return [
             *([f"--grad-device={self.device}"] if self.device != "auto" else []),
             *([f"--grad-seed={self.seed}"] if self.seed else []),

@@ -1,1 +1,1 @@
-"""The subcommands. Each has `configure(parser)` and `main(args)`, and imports little until run."""
+"""The subcommands. Each has `configure(parser)` and `main(args)`; its docstring is its help."""

@@ -3,15 +3,13 @@
 import argparse
 import sys
 
-from gradharness.cli.commands import _paths
+from gradharness.cli.project import add_path_arguments, load_cases
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    _paths.configure(parser)
+configure = add_path_arguments
 
 
 def main(args: argparse.Namespace) -> int:
-    cases, errors = _paths.load(args)
+    cases, errors = load_cases(args.paths)
     rows = [(case.name, ",".join(case.backends), " ".join(case.title.split())) for case in cases]
     name_width, backends_width = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
     for name, backends, title in rows:

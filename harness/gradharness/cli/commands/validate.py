@@ -2,15 +2,13 @@
 
 import argparse
 
-from gradharness.cli.commands import _paths
+from gradharness.cli.project import add_path_arguments, load_cases
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    _paths.configure(parser)
+configure = add_path_arguments
 
 
 def main(args: argparse.Namespace) -> int:
-    cases, errors = _paths.load(args)
+    cases, errors = load_cases(args.paths)
     for error in errors:
         print(error)
     print(f"{len(cases):,} valid, {len(errors):,} broken")

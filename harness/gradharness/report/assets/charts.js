@@ -1,4 +1,4 @@
-// Pictures of a result: where an array is wrong, how work grows, and what each pass did.
+// Charts for a result: the error heat map, operation counts by size, and the guards' events.
 
 const GUARDS = { scalar_index: "◆", host_read: "●", transfer: "⇄" };
 
@@ -15,8 +15,8 @@ function heatMap({ errors, origin }, leaf) {
 
   const square = (error, row, column) => {
     const kind = error === null ? "unjudged" : error > 1 ? "wrong" : "right";
-    const said = error === null ? "not judged" : times(error);
-    const title = `${leaf ?? ""}[${indexOf(row, column).join(", ")}]: ${said}`;
+    const size = error === null ? "not judged" : times(error);
+    const title = `${leaf ?? ""}[${indexOf(row, column).join(", ")}]: ${size}`;
     const element = el(`span.${kind}`, { title }, kind === "wrong" && "✕");
     if (kind === "wrong") element.style.opacity = 0.5 + 0.5 * Math.min(Math.log(error) / scale, 1);
     return element;
@@ -46,17 +46,17 @@ function timeline(result) {
   if (!watched && !result.events.length) return null;
 
   const step = (event) => {
-    const guilty = !event.note && result.checks[event.check] === "failed";
-    const standing = event.note ? "a note" : !guilty && "allowed";
+    const blamed = !event.note && result.checks[event.check] === "failed";
+    const excuse = event.note ? "a note" : !blamed && "allowed";
     const place = event.file && `${event.file}:${event.line}`;
     return el(
-      guilty ? "li.guilty" : "li",
+      blamed ? "li.blamed" : "li",
       {},
       el("b", {}, `${GUARDS[event.check]} ${event.check}`),
       " ",
       el("code", {}, event.operation),
       event.count > 1 && `, ${event.count.toLocaleString("en")} times`,
-      el("small", {}, [place, standing].filter(Boolean).join(" · ")),
+      el("small", {}, [place, excuse].filter(Boolean).join(" · ")),
     );
   };
   const lane = (phase) => {

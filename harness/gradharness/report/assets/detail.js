@@ -1,7 +1,7 @@
-// The panel that tells all about one result.
+// The panel with the details of one result.
 
-const CONTEXT = 2; // lines shown on each side of a guilty one
-const BODY = 6;
+const CONTEXT = 2; // lines shown on each side of a blamed line
+const BODY = 6; // lines shown after a blamed def or decorator
 const STATUS_MARKS = { ...data.marks, not_applicable: "–" };
 
 const badge = (status, text = status) => el(`span.badge.${status}`, {}, `${STATUS_MARKS[status]} ${text}`);
@@ -87,15 +87,14 @@ function excerpt(finding, info) {
     return finding.text && listing([finding.text], finding.line, [finding.line]);
   }
   const start = Math.max(at - CONTEXT, 0);
-  // Where a whole function is blamed, its body is what there is to see.
   const after = /^\s*(@|def )/.test(lines[at]) ? BODY : CONTEXT;
   return listing(lines.slice(start, at + after + 1), info.line + start, [finding.line]);
 }
 
-function listing(lines, firstNumber, guilty) {
+function listing(lines, firstNumber, blamed) {
   const indent = Math.min(...lines.filter((line) => line.trim()).map((line) => line.search(/\S/)));
   const rows = lines.map((line, i) => {
-    const row = el(guilty.includes(firstNumber + i) ? "mark" : "span", {}, `${line.slice(indent)}\n`);
+    const row = el(blamed.includes(firstNumber + i) ? "mark" : "span", {}, `${line.slice(indent)}\n`);
     row.dataset.line = firstNumber + i;
     return row;
   });
@@ -151,9 +150,9 @@ function fuzzOf(fuzz) {
 
 function bisectHint(result, info) {
   const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-  const bumped = data.bumped.find(({ name }) => name.startsWith(result.backend));
-  const range = bumped
-    ? ["--package", bumped.name, "--good", bumped.before, "--bad", bumped.after]
+  const upgrade = data.upgrades.find(({ name }) => name.startsWith(result.backend));
+  const range = upgrade
+    ? ["--package", upgrade.name, "--good", upgrade.before, "--bad", upgrade.after]
     : ["--good", "GOOD_COMMIT", "--bad", "HEAD"];
   const fuzzing = result.fuzz ? ["--grad-fuzz", `${result.fuzz.draws}`] : [];
   const seed = data.seed ? ["--grad-seed", `${data.seed}`] : [];
@@ -162,11 +161,11 @@ function bisectHint(result, info) {
 }
 
 function caseOf(info, { findings }) {
-  const guilty = findings.filter(({ file, fault }) => file === info.file && fault !== "harness").map(({ line }) => line);
+  const blamed = findings.filter(({ file, fault }) => file === info.file && fault !== "harness").map(({ line }) => line);
   return section(
     "Case",
     info.description && el("p.message", {}, info.description.trim()),
     facts({ file: info.file, source: info.source && linkOrText(info.source), tags: info.tags.join(", ") }),
-    info.text && listing(linesOf(info), info.line, guilty),
+    info.text && listing(linesOf(info), info.line, blamed),
   );
 }

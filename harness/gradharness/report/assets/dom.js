@@ -27,7 +27,7 @@ function linkOrText(text) {
 }
 
 function copyable(text, what) {
-  // A box for each word keeps a line from breaking within an --option.
+  // Each word gets an element, so that a line cannot break within an --option.
   const code = el("pre", {}, text.split(/(\s+)/).map((part) => (part.trim() ? el("span", {}, part) : part)));
   const button = el("button", { ariaLabel: `Copy ${what}` }, "Copy");
   button.onclick = async () => {

@@ -1,4 +1,4 @@
-// Narrowing the matrix. `data.rows` and the table's rows are in the same order.
+// Filtering the matrix. `data.rows` and the table's rows are in the same order.
 
 const form = byId("filters");
 const controls = [...form.elements].filter((control) => control.name);

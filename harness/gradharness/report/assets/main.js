@@ -1,4 +1,4 @@
-// The state lives in the URL's fragment: the filters, and the result that is open.
+// Navigation. The filters and the open result are kept in the URL's fragment.
 
 const panel = byId("detail");
 const places = new Map(); // by address
@@ -94,8 +94,8 @@ form.oninput = () => {
 form.onsubmit = (event) => event.preventDefault();
 addEventListener("hashchange", restore);
 
-// These ids serve a page without scripts, where a link must scroll to its result.
-for (const told of document.querySelectorAll(".told")) told.removeAttribute("id");
+// Links scroll to these ids only in a page without scripts.
+for (const entry of document.querySelectorAll(".result")) entry.removeAttribute("id");
 if (addressIn(location.hash)) scrollTo(0, 0);
 offerChoices();
 restore();

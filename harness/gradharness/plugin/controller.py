@@ -1,10 +1,9 @@
-"""In the controlling process: gathering results, writing the report, and the run's verdict."""
+"""Gathering the items' results, writing the report, and setting the exit code."""
 
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +27,15 @@ _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.N
 _SKIP_REASONS_SHOWN = 8
 
 
-class Reporting:
+class Controller:
+    """The hooks of xdist's controller, or of the only process if there are no workers."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._folder = ReportFolder(options.report_dir(config, config.option))
         self._baseline = _load_baseline(config)
         self._writer: ReportWriter | None = None  # None in a run that has no case
-        self._worker_environment: Environment | None = None
+        self._environment: Environment | None = None
         self._results: list[Result] = []
         self._cases: dict[str, CaseInfo] = {}
         self._problems: list[str] = []
@@ -73,7 +74,8 @@ class Reporting:
             except ValueError as refusal:
                 raise pytest.UsageError(str(refusal)) from None
             self._config.add_cleanup(self._writer.close)
-            self._writer.start_run(self._own_environment)
+            self._environment = describe_environment(options.settings(self._config).seed)
+            self._writer.start_run(self._environment)
             for problem in self._problems:
                 self._writer.add_problem(problem)
         elif not self._problems:
@@ -95,7 +97,7 @@ class Reporting:
         if message is None or self._writer is None:
             self._other_tests_passed |= report.when == "call" and report.passed
             return
-        self._worker_environment = self._worker_environment or message.environment
+        self._environment = message.environment or self._environment  # A worker may be remote.
         if report.when == "setup" and not report.skipped:
             self._placeholders[report.nodeid] = message
             return
@@ -148,15 +150,14 @@ class Reporting:
         return pytest.TestShortLogReport("inconclusive", "?", ("INCONCLUSIVE", {"yellow": True}))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._writer is None:
+        if self._writer is None or self._environment is None:
             if session.exitstatus == pytest.ExitCode.OK:  # as after --fixtures
                 self._folder.restore_report()
             return
         # xdist's exit status does not show that it ran out of workers.
         finished = session.exitstatus in _FINISHED and not self._unfinished
         self._run = Run(
-            # The controller may be another machine than the workers.
-            environment=self._worker_environment or self._own_environment,
+            environment=self._environment,
             results=sorted(self._results, key=lambda result: result.id),
             cases=dict(sorted(self._cases.items())),
             complete=finished and not (session.shouldfail or session.shouldstop),
@@ -201,10 +202,6 @@ class Reporting:
         """Print failed writes last, since they explain the exit code."""
         for error in self._writer.errors if self._writer else ():
             print(f"gradharness: {error}", file=sys.stderr)
-
-    @cached_property
-    def _own_environment(self) -> Environment:
-        return describe_environment(options.settings(self._config).seed)
 
 
 def _load_baseline(config: pytest.Config) -> Run | None:
