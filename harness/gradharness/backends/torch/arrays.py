@@ -1,5 +1,7 @@
 """Converting between tensors and NumPy data, and describing tensors."""
 
+from typing import get_args
+
 import numpy as np
 import torch
 
@@ -8,16 +10,11 @@ from gradharness.backends.torch.sim.memory import on_device, on_host
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import ALIGNED, GAP, Leaf, View
-from gradharness.core.names import Layout
+from gradharness.core.names import DType, Layout
 from gradharness.core.results import ArrayInfo
 from gradharness.core.trees import Array
 
-_READABLE = {
-    *(torch.bool, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex64, torch.complex128),
-}
+_READABLE = {*get_args(DType), "int8", "int16", "uint8", "uint16", "uint32", "uint64"}
 
 
 def describe(array: Array) -> ArrayInfo:
@@ -63,7 +60,7 @@ def oddity(array: Array) -> str | None:
 def _unreadable(array: Array) -> str | None:
     if array.is_nested:
         return "nested"
-    return None if array.dtype in _READABLE else f"of dtype {_name(array.dtype)}"
+    return None if (name := _name(array.dtype)) in _READABLE else f"of dtype {name}"
 
 
 def put(leaf: Leaf, device: object) -> Array:

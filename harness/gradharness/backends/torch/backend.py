@@ -16,20 +16,18 @@ from gradharness.backends.protocol import (
     FlatRule,
     Pullback,
 )
-from gradharness.backends.torch import arrays, counting, functions, hooks, settings, sim, transforms
+from gradharness.backends.torch import arrays, counting, hooks, settings, sim, transforms
 from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
-from gradharness.backends.torch.hooks import canaries, non_differentiable, origins, rules
+from gradharness.backends.torch.hooks import canaries, origins, rules
 from gradharness.backends.torch.module_copy import TorchDialect, trainable
-from gradharness.backends.torch.sim import autocasting
+from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import Device, Phase, Place
 from gradharness.core.source_lines import Site
 from gradharness.core.trees import Array
-from gradharness.hooking.recorder import listeners
+from gradharness.hooking.recorder import listeners, quiet
 from gradharness.hooking.write_detection import notes_rule_writes
-
-_HOST = torch.device("cpu")
 
 
 class TorchBackend(TorchDialect, Backend):
@@ -43,7 +41,7 @@ class TorchBackend(TorchDialect, Backend):
     oddity = staticmethod(arrays.oddity)
     fetch = staticmethod(arrays.fetch)
     peek = staticmethod(arrays.peek)
-    connection = staticmethod(non_differentiable.connection)
+    connection = staticmethod(rules.connection)
     jvp = staticmethod(transforms.jvp)
     vmap = staticmethod(transforms.vmap)
     needs_differentiation = staticmethod(transforms.lacks_graph)
@@ -57,7 +55,7 @@ class TorchBackend(TorchDialect, Backend):
         elif device == "cuda":
             self.accelerator = torch.device("cuda", torch.cuda.current_device())
         else:
-            self.accelerator = _HOST
+            self.accelerator = sim.HOST
 
     def is_frozen(self, array: Array) -> bool:
         return isinstance(array, torch.nn.Parameter) and not array.requires_grad
@@ -67,21 +65,20 @@ class TorchBackend(TorchDialect, Backend):
 
     def move(self, array: Array, place: Place) -> Array:
         target = self._device_at(place)
-        return array if array.device == target else functions.Move.apply(array, target)
+        return array if array.device == target else _Move.apply(array, target)
 
     def device_of(self, array: Array) -> Any:
         return array.device
 
     def _device_at(self, place: Place) -> Any:
-        return _HOST if place == "host" else self.accelerator
-
-    def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
-        return self._vjp(f, primals, retain=False)
+        return sim.HOST if place == "host" else self.accelerator
 
     def repeatable_vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
-        return self._vjp(f, primals, retain=True)
+        return self.vjp(f, primals, retain=True)
 
-    def _vjp(self, f: FlatFunction, primals: Arrays, *, retain: bool) -> tuple[Arrays, Pullback]:
+    def vjp(
+        self, f: FlatFunction, primals: Arrays, retain: bool = False
+    ) -> tuple[Arrays, Pullback]:
         with self._around_pass():
             outputs, pull = transforms.vjp(f, primals, retain=retain)
 
@@ -107,7 +104,7 @@ class TorchBackend(TorchDialect, Backend):
             yield
 
     def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
-        return list(functions.CustomVjp.apply(functions.Rule(forward, backward), *inputs))
+        return list(_CustomVjp.apply(forward, backward, *inputs))
 
     def compile(self, f: FlatFunction) -> FlatFunction:
         return compiled_on_host(f, self) if self.device == "sim" else compiled(f)
@@ -118,7 +115,7 @@ class TorchBackend(TorchDialect, Backend):
         # index beside float32 data must not change what `torch.zeros` means to the user's code.
         with (
             settings.controlled(seed, self.accelerator),
-            autocasting.queries if self.device == "sim" else nullcontext(),
+            sim.autocast_queries if self.device == "sim" else nullcontext(),
         ):
             yield
 
@@ -148,3 +145,51 @@ class TorchBackend(TorchDialect, Backend):
         if MIXED_DEVICES.search(str(error)):
             return "device"
         return "host_read" if REFUSED_READ.search(str(error)) else None
+
+
+class _CustomVjp(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(forward: FlatFunction, _: FlatRule, *inputs: Array) -> tuple[Array, ...]:
+        # torch will not save an input that is also an output.
+        return tuple(
+            output.view_as(output) if any(output is x for x in inputs) else output
+            for output in forward(inputs)
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Arrays) -> None:
+        ctx.rule = inputs[1]
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> Cotangents:
+        return None, None, *ctx.rule(cotangents, ctx.saved_tensors)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Array) -> None:
+        raise Unsupported("a custom_vjp function has no forward-mode rule")
+
+
+class _Move(torch.autograd.Function):  # type: ignore[misc]
+    """A deliberate `Tensor.to(device)`: neither it nor any derivative of it is a guard event."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Array, device: Any) -> Array:
+        with quiet():
+            return tensor.to(device, copy=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Array, Any], output: Array) -> None:
+        ctx.source, ctx.target = inputs[0].device, inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> tuple[Array, None]:
+        return _Move.apply(cotangent, ctx.source), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Array, _: None) -> Array:
+        return _Move.apply(tangent, ctx.target)

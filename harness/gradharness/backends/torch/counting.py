@@ -18,9 +18,9 @@ _RETURN_NO_TENSOR = {"__setitem__", "item", "tolist", "__float__", "__int__", "_
 
 
 class _FromPython(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, counts: Counter[Site | None]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._counts = counts
+        self.counts: Counter[Site | None] = Counter()
         self.busy = False
 
     def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,7 +32,7 @@ class _FromPython(TorchFunctionMode):  # type: ignore[misc]
         first = result[0] if isinstance(result, tuple | list) and result else result
         # Asking for a shape or a dtype is no work.
         if isinstance(first, torch.Tensor) or getattr(call, "__name__", "") in _RETURN_NO_TENSOR:
-            self._counts[user_site()] += 1
+            self.counts[user_site()] += 1
         return result
 
 
@@ -41,9 +41,9 @@ class _FromCompiledCode(_private.TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, counts: Counter[Site | None], python: _FromPython) -> None:
+    def __init__(self, python: _FromPython) -> None:
         super().__init__()
-        self._counts, self._python = counts, python
+        self._python = python
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -51,16 +51,15 @@ class _FromCompiledCode(_private.TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._python.busy:
-            self._counts[user_site()] += 1
+            self._python.counts[user_site()] += 1
         with _private.DisableTorchFunction():
             return op(*args, **(kwargs or {}))
 
 
 def count_operations(f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
-    counts: Counter[Site | None] = Counter()
-    with _FromPython(counts) as python:
+    with _FromPython() as python:
         # Only forward: under a dispatch mode some derivatives, such as cumprod's, become loops.
-        with _FromCompiledCode(counts, python):
+        with _FromCompiledCode(python):
             outputs, pullback = vjp(f, primals)
         pullback([torch.ones_like(y) if y.requires_grad else None for y in outputs])
-    return counts
+    return Counter(python.counts)

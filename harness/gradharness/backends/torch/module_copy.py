@@ -38,13 +38,8 @@ class TorchDialect:
     def is_dressed(self, array: Array) -> bool:
         return type(array) is not torch.Tensor or bool(vars(array)) or _has_hooks(array)
 
-    def dress(
-        self, originals: Sequence[Array], replacements: Sequence[Array], *, hooks: bool
-    ) -> None:
-        copier = _Copier(originals, replacements)
-        copier.copy_classes_and_attributes()
-        if hooks:
-            copier.copy_hooks()
+    def dress(self, originals: Sequence[Array], new: Sequence[Array], *, hooks: bool) -> None:
+        _Copier(originals, new).copy_metadata(hooks=hooks)
 
 
 def _open_module(module: Any) -> Node:
@@ -61,8 +56,7 @@ def _open_module(module: Any) -> Node:
         # By name, since a reset through a global registry rebinds the original's buffers.
         current = tensors | dict(module.named_buffers()) if buffers else tensors
         copier = _Copier([current[name] for name in tensors], new, helpers())
-        copier.copy_classes_and_attributes()
-        copier.copy_hooks()
+        copier.copy_metadata(hooks=True)
         return copier.copy(module)
 
     return Node(tensors, rebuild, state=buffers.keys(), is_module=True)
@@ -129,19 +123,17 @@ class _Copier:
     A deep copy would be slow, and would leave closures pointing at the user's own parameters.
     """
 
-    def __init__(
-        self,
-        originals: Sequence[Array],
-        replacements: Sequence[Array],
-        helpers: Collection[int] = (),
-    ) -> None:
+    def __init__(self, old: Sequence[Array], new: Sequence[Array], helpers: Collection[int] = ()):
         """`helpers` are the ids of the plain objects that refer to either."""
         self._helpers = helpers
-        self._pairs = list(zip(originals, replacements, strict=True))
+        self._pairs = list(zip(old, new, strict=True))
         self._copies: dict[int, Any] = {id(old): new for old, new in self._pairs}
 
-    def copy_classes_and_attributes(self) -> None:
-        """Copy each tensor's class and attributes: code tests for `Parameter`, and sets flags."""
+    def copy_metadata(self, *, hooks: bool) -> None:
+        """Give each new tensor the class, the attributes and perhaps the hooks of the old one.
+
+        Code tests for `Parameter` and keeps flags on tensors, and hooks are part of the gradient.
+        """
         for old, new in self._pairs:
             if new is old:
                 continue
@@ -150,10 +142,7 @@ class _Copier:
             vars(new).update(self.copy(vars(old)))
             if id(new) in _trainable.get() and isinstance(old, torch.nn.Parameter):
                 new.requires_grad_()
-
-    def copy_hooks(self) -> None:
-        """Copy each tensor's hooks, since they are part of its gradient."""
-        for old, new in self._pairs:
+        for old, new in self._pairs if hooks else ():
             if not _has_hooks(old) or not new.requires_grad or _flows_to(new, old):
                 continue
             if _private.post_accumulate_hooks_of(old):
@@ -174,14 +163,8 @@ class _Copier:
             duplicate = self._copies[id(value)] = object.__new__(kind)
             vars(duplicate).update({name: self.copy(item) for name, item in vars(value).items()})
             return duplicate
-        if kind in (dict, OrderedDict):
-            duplicate = self._copies[id(value)] = kind()
-            duplicate.update({key: self.copy(item) for key, item in value.items()})
-            return duplicate
-        if kind is list:
-            duplicate = self._copies[id(value)] = []
-            duplicate.extend(map(self.copy, value))
-            return duplicate
+        if kind in (dict, OrderedDict, list):
+            return self._with_copied_items(value)
         if kind in (tuple, set):
             return kind(map(self.copy, value))
         if kind is types.MethodType:
@@ -195,11 +178,15 @@ class _Copier:
     def _helper(self, helper: Any) -> Any:
         if isinstance(helper, tuple):
             return tuple.__new__(type(helper), map(self.copy, helper))
-        duplicate = self._copies[id(helper)] = copy.copy(helper)
+        duplicate = self._with_copied_items(helper)
         for name, item in attributes(helper).items():
             object.__setattr__(duplicate, name, self.copy(item))
-        if isinstance(helper, dict | list):
-            for key, item in helper.items() if isinstance(helper, dict) else enumerate(helper):
+        return duplicate
+
+    def _with_copied_items(self, value: Any) -> Any:
+        duplicate = self._copies[id(value)] = copy.copy(value)
+        if isinstance(value, dict | list):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 duplicate[key] = self.copy(item)
         return duplicate
 

@@ -174,20 +174,23 @@ _CUDNN_READS_FALSE = SharedPatch(
 @contextmanager
 def controlled(seed: int, device: Any) -> Iterator[None]:
     """Seed torch, turn gradients on, and turn TF32 and anomaly mode off inside the block."""
-    with _restored(), _seeded(seed, device), torch.inference_mode(False), torch.enable_grad():
+    if device.type == "cuda":
+        torch.cuda.init()  # which makes its generators
+    saved, rewind = {setting: setting.get() for setting in _SETTINGS}, saved_random_state()
+    try:
+        for generator in _generators():  # `torch.manual_seed` would import the compiler.
+            generator.manual_seed(seed % 2**64)
         anomaly_mode.set((False, True))  # It would raise for a NaN that the checks should judge.
         _use_full_precision(device)
-        with _CUDNN_READS_FALSE if _CUDNN.get() is None else nullcontext():
-            yield
-
-
-@contextmanager
-def _restored() -> Iterator[None]:
-    saved = {setting: setting.get() for setting in _SETTINGS}
-    try:
-        with _IMPORTED.written_into(saved):
+        with (
+            _IMPORTED.written_into(saved),
+            _CUDNN_READS_FALSE if _CUDNN.get() is None else nullcontext(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             yield
     finally:
+        rewind()
         for setting, value in saved.items():
             if setting.get() != value:
                 setting.set(value)
@@ -204,19 +207,6 @@ def _use_full_precision(device: Any) -> None:
     for node in _ON_HOST + _ON_GPU if device.type == "cuda" else _ON_HOST:
         if node.get() not in ("none", "ieee"):
             node.set("ieee")
-
-
-@contextmanager
-def _seeded(seed: int, device: Any) -> Iterator[None]:
-    if device.type == "cuda":
-        torch.cuda.init()
-    rewind = saved_random_state()
-    try:
-        for generator in _generators():  # `torch.manual_seed` would import the compiler.
-            generator.manual_seed(seed % 2**64)
-        yield
-    finally:
-        rewind()
 
 
 def saved_random_state() -> Callable[[], object]:

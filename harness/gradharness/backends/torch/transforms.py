@@ -18,8 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.error_patterns import NEEDS_A_LEAF, NO_GRAPH, NO_RULE
-from gradharness.backends.torch.functions import is_inexact
-from gradharness.backends.torch.hooks import non_differentiable
+from gradharness.backends.torch.hooks import origins, rules
 from gradharness.backends.torch.settings import saved_random_state
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
@@ -36,36 +35,20 @@ def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arra
     with (
         torch.enable_grad(),
         _differentiating(),
-        non_differentiable.recording,
+        rules.recording_non_differentiable,
         hiding_graph() if nested else nullcontext(),
     ):
         arguments, outputs = _Arguments.run(f, primals)
     arguments.write_back()
-    inputs = arguments.edges
 
     def pullback(cotangents: Cotangents) -> Cotangents:
         pairs = zip(outputs, cotangents, strict=True)
         used = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
-        if not used or not inputs:
-            return [None] * len(inputs)
-        roots, given = zip(*used, strict=True)
+        if not used or not primals:
+            return [None] * len(primals)
         create_graph = nested or _being_differentiated.get()
-        arguments.clear_grads()
-        # `autograd.grad` would import sympy, which takes longer than a whole test. The pass stays
-        # on this thread, so that the rules run in the caller's context.
-        with _unsupported_if_no_rule(), torch.autograd.set_multithreading_enabled(False):
-            gradients = _private.run_backward(
-                roots,
-                given,
-                retain or create_graph,
-                create_graph,
-                inputs,
-                True,
-                accumulate_grad=False,
-            )
-        arguments.refuse_accumulated_grads()
-        arguments.write_back()
-        return list(gradients)
+        with _unsupported_if_no_rule(), origins.on_this_thread():
+            return arguments.gradients(used, retain or create_graph, create_graph)
 
     return outputs, pullback
 
@@ -73,17 +56,17 @@ def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arra
 def _functional_vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
     def split(*inputs: Array) -> tuple[Arrays, Arrays]:
         outputs = list(f(inputs))
-        return [y for y in outputs if is_inexact(y)], outputs
+        return [y for y in outputs if _is_inexact(y)], outputs
 
     with _differentiating():
         inexact, pull, others = torch.func.vjp(split, *primals, has_aux=True)
     differentiable = iter(inexact)
-    outputs = [next(differentiable) if is_inexact(y) else y for y in others]
+    outputs = [next(differentiable) if _is_inexact(y) else y for y in others]
 
     def pullback(cotangents: Cotangents) -> Cotangents:
         pairs = zip(outputs, cotangents, strict=True)
-        given = [torch.zeros_like(y) if g is None else g for y, g in pairs if is_inexact(y)]
-        with _unsupported_if_no_rule(), torch.autograd.set_multithreading_enabled(False):
+        given = [torch.zeros_like(y) if g is None else g for y, g in pairs if _is_inexact(y)]
+        with _unsupported_if_no_rule(), origins.on_this_thread():
             return list(pull(given))
 
     return outputs, pullback
@@ -96,26 +79,16 @@ def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cot
     rewind = saved_random_state()
     with _differentiating():
         try:
-            return _functional_jvp(f, primals, tangents)
+            ys, ts = torch.func.jvp(lambda *x: list(f(x)), tuple(primals), tuple(tangents))
+            return ys, [t if _is_inexact(y) else None for y, t in zip(ys, ts, strict=True)]
         except RuntimeError:
             if not outermost:
                 raise
         # Dual numbers do not nest, but accept what `torch.func` refuses. A real error recurs.
         rewind()
-        return _dual_jvp(f, primals, tangents)
-
-
-def _functional_jvp(
-    f: FlatFunction, primals: Arrays, tangents: Arrays
-) -> tuple[Arrays, Cotangents]:
-    outputs, results = torch.func.jvp(lambda *x: list(f(x)), tuple(primals), tuple(tangents))
-    return outputs, [t if is_inexact(y) else None for y, t in zip(outputs, results, strict=True)]
-
-
-def _dual_jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
-    with forward_ad.dual_level():
-        duals = [forward_ad.make_dual(x, t) for x, t in zip(primals, tangents, strict=True)]
-        unpacked = [forward_ad.unpack_dual(y) for y in f(duals)]
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(x, t) for x, t in zip(primals, tangents, strict=True)]
+            unpacked = [forward_ad.unpack_dual(y) for y in f(duals)]
     return [y.primal for y in unpacked], [y.tangent for y in unpacked]
 
 
@@ -177,7 +150,7 @@ class _Arguments:
         self._leaves = [_alias(primal).requires_grad_() for primal in primals]
         self._tensors = self._leaves if as_leaves else [_alias(leaf) for leaf in self._leaves]
         self._metadata = [_metadata(tensor) for tensor in self._tensors]
-        self.edges = tuple(get_gradient_edge(tensor) for tensor in self._tensors)
+        self._edges = tuple(get_gradient_edge(tensor) for tensor in self._tensors)
 
     @classmethod
     def run(cls, f: FlatFunction, primals: Arrays) -> tuple[Self, Arrays]:
@@ -206,19 +179,24 @@ class _Arguments:
             if not primal.requires_grad and _metadata(tensor) != was:
                 primal.data = tensor.data
 
-    def clear_grads(self) -> None:
-        for leaf in self._leaves:
-            if leaf.is_leaf:
-                leaf.grad = None
-
-    def refuse_accumulated_grads(self) -> None:
-        """Raise if a rule wrote to `.grad`: that gradient is lost if the engine skips the rule."""
-        if any(leaf.is_leaf and leaf.grad is not None for leaf in self._leaves):
+    def gradients(self, used: list[tuple[Array, Array]], retain: bool, graph: bool) -> Cotangents:
+        """Backpropagate (output, cotangent) pairs, given `retain_graph` and `create_graph`."""
+        leaves = [leaf for leaf in self._leaves if leaf.is_leaf]
+        for leaf in leaves:
+            leaf.grad = None
+        # `autograd.grad` would import sympy, which takes longer than a whole test.
+        gradients = _private.run_backward(
+            *zip(*used, strict=True), retain, graph, self._edges, True, accumulate_grad=False
+        )
+        # A gradient that a rule writes to `.grad` is lost whenever the engine skips that rule.
+        if any(leaf.grad is not None for leaf in leaves):
             raise Unsupported(
                 "a backward rule adds to `.grad` by a backward pass of its own, as a reentrant "
                 "checkpoint does: have it return those gradients, from `torch.autograd.grad`, or "
                 "differentiate only the tensors that are passed to its `apply`"
             )
+        self.write_back()
+        return list(gradients)
 
 
 def _alias(tensor: Array) -> Array:
@@ -228,3 +206,7 @@ def _alias(tensor: Array) -> Array:
 
 def _metadata(tensor: Array) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _is_inexact(tensor: Array) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())

@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from gradharness.backends.torch import _private
+from gradharness.backends.torch import _private, sim
 from gradharness.backends.torch.hooks import elements, kernels, origins, rules
-from gradharness.backends.torch.sim import autocasting
 from gradharness.hooking.cupti import driver
 from gradharness.hooking.patching import SharedPatch, patched
 
 on_cotangents = SharedPatch(rules.patches)  # enough to see a rule write to its cotangent
 on_rules = SharedPatch(lambda: [*origins.patches(), on_cotangents])
 # The simulated device is watched beside a GPU too: the user may have put tensors on either.
-_on_tensors = SharedPatch(lambda: [*elements.patches(), *kernels.patches(), autocasting.queries])
+_on_tensors = SharedPatch(lambda: [*elements.patches(), *kernels.patches(), sim.autocast_queries])
 
 
 @contextmanager

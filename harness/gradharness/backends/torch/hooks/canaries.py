@@ -1,6 +1,5 @@
-"""Deliberate faults that prove the hooks to work on the installed release of torch."""
+"""Deliberate faults that show that the hooks work on the installed release of torch."""
 
-import functools
 import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import torch
 
 from gradharness.backends.protocol import Canary
 from gradharness.backends.torch import _private, hooks, sim
-from gradharness.backends.torch.hooks import elements, kernels, non_differentiable, origins
+from gradharness.backends.torch.hooks import elements, kernels, origins, rules
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import Recorder, isolated
@@ -22,17 +21,16 @@ __name__ = "gradharness_canaries"
 
 
 def canaries(device: Any) -> Iterator[Canary]:
-    yield _canary("hand-written rules", _rules)
-    yield _canary("the backward of torch.library operators", _library_operator)
-    yield _canary("the autograd engine", _engine)
+    yield _canary("hand-written rules", _rules())
+    yield _canary("the backward of torch.library operators", _library_operator())
     if device.type != "cpu":
-        yield _canary("single elements", functools.partial(_elements, device))
-        yield _canary("reads and copies", functools.partial(_reads, device))
+        yield _canary("single elements", _elements(device))
+        yield _canary("reads and copies", _reads(device))
     if device == sim.DEVICE:
-        yield _canary("autocast", _autocast)
+        yield _canary("autocast", _autocast())
 
 
-def _canary(name: str, trip: Callable[[], Iterator[bool]]) -> Canary:
+def _canary(name: str, trips: Iterator[bool]) -> Canary:
     """Make a canary of a generator that yields, for each hook, whether it fired.
 
     It runs in a new thread. Grad mode, autocast, transforms, dispatch modes and a running backward
@@ -42,13 +40,13 @@ def _canary(name: str, trip: Callable[[], Iterator[bool]]) -> Canary:
 
     def run() -> None:
         with isolated(Recorder()), hooks.on_rules:
-            fired.extend(trip())
+            fired.extend(trips)
 
     def run_in_new_thread() -> None:
         with ThreadPoolExecutor(1) as pool:
             pool.submit(run).result()
 
-    return Canary(name, run_in_new_thread, lambda _: all(fired))
+    return Canary(name, run_in_new_thread, lambda _: set(fired) == {True})
 
 
 def _recorded(call: Callable[..., object], *args: object) -> Recorder:
@@ -83,10 +81,12 @@ class _Boxed(_WrongShape):
 
 def _rules() -> Iterator[bool]:
     for function in (_WrongShape, _Boxed):
-        with non_differentiable.recording:
+        with rules.recording_non_differentiable:
             y, marked = function.apply(_leaf())
-        yield non_differentiable.connection(marked) == "waived"
+        yield rules.connection(marked) == "waived"
+        yield origins.origin_of(y.grad_fn).site is not None
         yield bool(_recorded(y.backward).rule_reports)
+        yield not y.grad_fn.multithreaded
     # Only the wrappers that `torch.func` makes: running a transform would import the compiler.
     wrapped = _private.wrap_for_vmap(_WrongShape, (0,), 1, "error")
     wrapped = _private.wrap_for_grad(SimpleNamespace(level=lambda: 1), wrapped)
@@ -100,13 +100,6 @@ def _library_operator() -> Iterator[bool]:
         torch.library.register_autograd(f"{__name__}::first", lambda _, g: [g[None]], lib=library)
         y = getattr(torch.ops, __name__).first([_leaf()])
         yield bool(_recorded(y.backward).rule_reports)
-
-
-def _engine() -> Iterator[bool]:
-    y, _ = _WrongShape.apply(_leaf())
-    yield origins.origin_of(y.grad_fn).site is not None
-    y.backward()
-    yield not y.grad_fn.multithreaded
 
 
 def _elements(device: Any) -> Iterator[bool]:
@@ -125,9 +118,7 @@ def _elements(device: Any) -> Iterator[bool]:
     ]:
         # No kernel runs, so every overload takes these arguments, and deterministic mode allows it.
         answer = classmethod(lambda *_, result=result: result)
-        stub = torch.zeros(1).as_subclass(
-            type("Stub", (torch.Tensor,), {"__torch_function__": answer})
-        )
+        stub = type("Stub", (torch.Tensor,), {"__torch_function__": answer})()
         for name in names:
             spellings = [getattr(owner, name, None) for owner in (torch, torch.Tensor)]
             for call in filter(None, spellings + elements.operators(name)):

@@ -58,7 +58,7 @@ def _called_by_engine(site: Site) -> bool:
 
 def patches() -> Iterator[AbstractContextManager[None]]:
     yield patched(fx_traceback, "format_stack", _returning_origin)
-    yield patched(*_private.RUN_BACKWARD, _on_this_thread)
+    yield patched(*_private.RUN_BACKWARD, on_this_thread())
     yield _tracing_nodes()
 
 
@@ -76,14 +76,11 @@ def _returning_origin(format_stack: Callable[[], list[str]]) -> Callable[[], Ori
     return run
 
 
-def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """On CUDA the engine has a thread of its own, which cannot see the caller's guards."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(*args, **kwargs)
-
-    return run
+@contextmanager
+def on_this_thread() -> Iterator[None]:
+    """Keep backward passes off the engine's CUDA thread, which cannot see the caller's context."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 @contextmanager

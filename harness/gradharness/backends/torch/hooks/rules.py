@@ -3,7 +3,8 @@
 import inspect
 import linecache
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import compress
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, FunctionCtx
+from torch.utils.weak import WeakIdKeyDictionary
 
-from gradharness.backends.protocol import Arrays, Cotangents
+from gradharness.backends.protocol import Arrays, Connection, Cotangents
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.arrays import describe, peek
 from gradharness.backends.torch.hooks.origins import origin_of
@@ -21,18 +23,16 @@ from gradharness.backends.torch.sim.limits import note_other_kernel
 from gradharness.backends.torch.sim.memory import is_simulated
 from gradharness.core.findings import finding
 from gradharness.core.results import ArrayInfo, Remark
-from gradharness.core.source_lines import Site, definition_site
+from gradharness.core.source_lines import Site, definition_site, is_users
+from gradharness.core.trees import Array
+from gradharness.hooking import recorder
 from gradharness.hooking.cotangent_match import inspect_cotangent
-from gradharness.hooking.patching import patched
-from gradharness.hooking.recorder import (
-    listeners,
-    report_compiled_rule,
-    report_rule,
-    report_rule_site,
-)
+from gradharness.hooking.cpython import Function
+from gradharness.hooking.patching import SharedPatch, patched
 from gradharness.hooking.write_detection import lending, notes_rule_writes
 
 _CPP_NODE = re.compile(r"\bCppNode<(.+)>")
+_non_differentiable = WeakIdKeyDictionary()
 
 
 def patches() -> Iterator[AbstractContextManager[None]]:
@@ -42,17 +42,17 @@ def patches() -> Iterator[AbstractContextManager[None]]:
         yield patched(BackwardCFunction, "apply_boxed", _inspecting)
 
 
-def _inspecting(apply: Callable[..., Any]) -> Callable[..., Any]:
+def _inspecting(apply: Function) -> Function:
     def run(node: Any, *cotangents: Any) -> Any:
-        rule = _rule_of(node) if listeners() or notes_rule_writes() else None
+        rule = _rule_of(node) if recorder.listeners() or notes_rule_writes() else None
         if rule is None:
             return apply(node, *cotangents)
         before = _versions(node)
         tensors = [g for g in _private.tree_leaves(cotangents) if isinstance(g, torch.Tensor)]
         with lending(tensors, peek, rule.name, rule.site):
             returned = apply(node, *cotangents)
-        if listeners():
-            report_rule_site(rule.site)
+        if recorder.listeners():
+            recorder.report_rule_site(rule.site)
             if rule.operator and any(is_simulated(g.device) for g in tensors):
                 note_other_kernel(rule.operator)  # Its forward pass may have bypassed sim.
             _note_writes_to_context(rule, before, _versions(node))
@@ -81,11 +81,8 @@ class _Rule(NamedTuple):
 def _rule_of(node: Any) -> _Rule | None:
     """Return the user's rule behind a node. Our `custom_vjp` has none here: it checks its own."""
     function = _private.unwrap_function(_private.function_of(node))
-    registered = _private.registered_backward(function)
-    return _of_operator(node, *registered) if registered else _of_function(function)
-
-
-def _of_function(function: Any) -> _Rule | None:
+    if registered := _private.registered_backward(function):
+        return _of_operator(node, *registered)
     method = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
     if (site := _site_of(getattr(function, method))) is None:
         return None
@@ -115,44 +112,39 @@ def _note_writes_to_context(rule: _Rule, before: dict[str, int], after: dict[str
     for name, version in after.items():
         if before.get(name, version) != version:
             harm = "which a second backward pass would start from"
-            report_rule(Remark("structure", "note", f"{rule.name} writes to ctx.{name}, {harm}"))
+            recorder.report_rule(
+                Remark("structure", "note", f"{rule.name} writes to ctx.{name}, {harm}")
+            )
 
 
 def _inspect(rule: _Rule, node: Any, returned: tuple[Any, ...]) -> None:
-    site, needed = rule.site, node.needs_input_grad
+    site, needed, autocast = rule.site, node.needs_input_grad, origin_of(node).autocast
     known = rule.arguments[: len(needed)]
     names = known + [f"argument {i}" for i in range(len(known), len(needed))]
     if len(returned) < len(names) or any(extra is not None for extra in returned[len(names) :]):
         message = f"{rule.name} must return a gradient, or None, for each of {', '.join(names)}"
-        report_rule(
-            finding("structure", "backward", f"{message}, and returns {len(returned)}", site)
-        )
+        message += f", and returns {len(returned)}"
+        recorder.report_rule(finding("structure", "backward", message, site))
         return
     inputs = (_private.input_metadata_of(edge)[i] for edge, i in node.next_functions if edge)
-    autocast = origin_of(node).autocast
     differentiated = compress(zip(names, returned, strict=False), needed)
-    for (name, cotangent), metadata in zip(differentiated, inputs, strict=False):
-        if cotangent is not None and not metadata.is_nested_tensor:
-            _inspect_one(rule.name, name, describe(metadata), cotangent, site, autocast)
+    for (name, g), metadata in zip(differentiated, inputs, strict=False):
+        if g is None or metadata.is_nested_tensor:
+            continue
+        expected = describe(metadata)
+        if isinstance(g, torch.Tensor):
+            # Mixed precision relies on the engine's cast.
+            found = replace(describe(g), dtype=expected.dtype) if autocast else describe(g)
+            inspect_cotangent(rule.name, name, expected, found, site)
+            continue
+        if isinstance(g, np.ndarray):
+            found = ArrayInfo(g.shape, str(g.dtype), "cpu")
+            inspect_cotangent(rule.name, name, expected, found, site)
+        message = f"{rule.name} returns a {type(g).__name__} for {name}, which is a tensor"
+        recorder.report_rule(finding("structure", "backward", message, site, leaf=name))
 
 
-def _inspect_one(
-    rule: str, name: str, expected: ArrayInfo, cotangent: Any, site: Site, autocast: bool
-) -> None:
-    if isinstance(cotangent, torch.Tensor):
-        found = describe(cotangent)
-        if autocast:  # Mixed precision relies on the engine's cast.
-            found = replace(found, dtype=expected.dtype)
-        inspect_cotangent(rule, name, expected, found, site)
-        return
-    if isinstance(cotangent, np.ndarray):
-        found = ArrayInfo(cotangent.shape, str(cotangent.dtype), "cpu")
-        inspect_cotangent(rule, name, expected, found, site)
-    message = f"{rule} returns a {type(cotangent).__name__} for {name}, which is a tensor"
-    report_rule(finding("structure", "backward", message, site, leaf=name))
-
-
-def _site_of(backward: Callable[..., Any] | None) -> Site | None:
+def _site_of(backward: Function | None) -> Site | None:
     """Return the rule's `def` line, skipping decorators, since a finding quotes that line."""
     site = definition_site(backward)
     while site and linecache.getline(*site).lstrip().startswith("@"):
@@ -167,7 +159,7 @@ def watching_cpp_rules(outputs: Arrays) -> Iterator[None]:
     What such a rule returns is not checked: the engine casts and sums it before any hook runs.
     """
     with ExitStack() as stack:
-        for node in _nodes(outputs) if listeners() or notes_rule_writes() else ():
+        for node in _nodes(outputs) if recorder.listeners() or notes_rule_writes() else ():
             if function := _CPP_NODE.search(node.name()):
                 stack.enter_context(_hooked(node, f"{function[1]}::backward"))
         yield
@@ -187,8 +179,31 @@ def _hooked(node: Any, rule: str) -> Iterator[None]:
     running = ExitStack()
 
     def before(cotangents: Cotangents) -> None:
-        report_compiled_rule(rule)
+        recorder.report_compiled_rule(rule)
         running.enter_context(lending([g for g in cotangents if g is not None], peek, rule, None))
 
     with node.register_prehook(before), node.register_hook(lambda *_: running.close()):
         yield
+
+
+def connection(output: Array) -> Connection:
+    """Tell an output that a Function marks as non-differentiable from one only detached."""
+    if output.requires_grad:
+        return "connected"
+    return "waived" if output in _non_differentiable else "detached"
+
+
+def _recording_marks(mark: Function) -> Function:
+    @_private.untraced
+    def run(ctx: Any, *outputs: Array) -> None:
+        # The compiler marks whatever is detached, which says nothing of what the user meant.
+        if is_users(sys._getframe(1).f_globals.get("__name__")):
+            _non_differentiable.update((output, True) for output in outputs)
+        mark(ctx, *outputs)
+
+    return run
+
+
+recording_non_differentiable = SharedPatch(
+    lambda: [patched(FunctionCtx, "mark_non_differentiable", _recording_marks)]
+)

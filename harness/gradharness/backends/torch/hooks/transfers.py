@@ -73,21 +73,9 @@ def _value_on_device(*args: Any) -> bool:
     return isinstance(args[-1], torch.Tensor) and not args[-1].is_cpu
 
 
-def _compares(a: Array, b: Array) -> bool:
-    return a.shape == b.shape and _not_empty(a) and not a.is_set_to(b)
-
-
 def _calls_unique(elements: Array, among: Array, *, assume_unique: bool = False, **_: Any) -> bool:
     """Return whether `isin` has so many values to look among that it calls `unique`."""
     return not assume_unique and among.numel() >= int(10 * elements.numel() ** 0.145) > 0
-
-
-def _has_sorter(*_: Any, sorter: Array | None = None, **__: Any) -> bool:
-    return sorter is not None and _not_empty(sorter)
-
-
-def _has_long_slices(tensor: Array, dim: int = -1, *_: Any) -> bool:
-    return bool(tensor.ndim and tensor.shape[dim] > 2048)
 
 
 _STATUS = Transfer("host_read", "a linear-algebra status check", note=True)
@@ -95,7 +83,9 @@ _LENGTHS = Transfer("transfer", "ctc_loss(), for its lengths,")
 RULES: dict[str, Rule] = {
     "copy_": _copy,
     "_local_scalar_dense": _reads("taking a tensor as a number"),
-    "equal": _reads("equal()", _compares),
+    "equal": _reads(
+        "equal()", lambda a, b: a.shape == b.shape and a.numel() and not a.is_set_to(b)
+    ),
     # Shapes that depend on the data
     **dict.fromkeys(("index.Tensor", "index.Tensor_out"), _index),
     "_index_put_impl_": _index_put,
@@ -119,7 +109,10 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(
         ("searchsorted.Tensor", "searchsorted.Scalar"),
-        _reads("searchsorted() with a sorter", _has_sorter),
+        _reads(
+            "searchsorted() with a sorter",
+            lambda *_, sorter=None, **__: sorter is not None and sorter.numel(),
+        ),
     ),
     "segment_reduce": _reads(
         "segment_reduce()",
@@ -128,7 +121,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), _rule(_LENGTHS)),
     # Algorithms that the host controls
     "isin.Tensor_Tensor": _reads("isin()", _calls_unique),
-    "mode": _reads("mode()", _has_long_slices),
+    "mode": _reads("mode()", lambda x, dim=-1, *_: x.ndim and x.shape[dim] > 2048),
     **dict.fromkeys(
         (
             *("_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig"),

@@ -1,31 +1,19 @@
 """A simulated GPU: plain tensors on torch's otherwise unused `lazy` device, run by CPU kernels."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from gradharness.backends.torch.sim import autocasting, limits, operators, register_device
+from gradharness.backends.torch.sim import kernels, register_device
 from gradharness.backends.torch.sim.kernels import Kernel
-from gradharness.backends.torch.sim.memory import DEVICE
+from gradharness.backends.torch.sim.limits import within_limits
+from gradharness.backends.torch.sim.memory import DEVICE, HOST
+from gradharness.backends.torch.sim.register_device import autocast_queries
 
-__all__ = ["DEVICE", "Kernel", "install", "within_limits"]
+__all__ = ["DEVICE", "HOST", "Kernel", "autocast_queries", "install", "within_limits"]
 
 
 @functools.cache
 def install() -> list[Any]:
     """Register the device. This is permanent, since its tensors may outlive any scope."""
     register_device.register()
-    autocasting.register()
-    return operators.register()
-
-
-@contextmanager
-def within_limits() -> Iterator[None]:
-    """Raise `Unsupported` if the code inside needs something that the device lacks."""
-    try:
-        with autocasting.refused_for_cuda:
-            yield
-    except Exception as error:
-        limits.refuse_if_limit(error)
-        raise
+    return kernels.register()

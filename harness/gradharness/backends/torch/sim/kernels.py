@@ -1,17 +1,47 @@
 """The simulated device's kernels: each operator runs its CPU kernel on the same memory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 
 from gradharness.backends.torch import _private
+from gradharness.backends.torch._private import operator
 from gradharness.backends.torch.sim import limits
-from gradharness.backends.torch.sim.memory import CPU_KEY, DEVICE, on_device, on_host, point_at
+from gradharness.backends.torch.sim.memory import (
+    CPU_KEY,
+    DEVICE,
+    HOST,
+    on_device,
+    on_host,
+    point_at,
+)
 from gradharness.backends.torch.sim.strictness import Strictness
 from gradharness.core.trees import Array
 
-_HOST = torch.device("cpu")
+# Their CPU kernels only change metadata or call other operators, and so serve any device.
+_PORTABLE = (
+    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+    *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
+    *("is_set_to", "select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter"),
+)
+# Left to their generic kernels, these would take a branch meant for another kind of device.
+_UNDECOMPOSED = (
+    *("convolution", "convolution_backward", "native_layer_norm", "native_group_norm"),
+    *("addr", "silu_backward", "mish_backward", "one_hot", "_linalg_check_errors"),
+    "_is_any_true",  # for its hook
+)
+_FILLS = ("zeros", "ones", "full")
+# Common enough to be worth one trip through Python, where their generic kernels make two.
+_SHORTCUTS = ["clone", "scalar_tensor", *_FILLS, *(f"{name}_like" for name in _FILLS)]
+_OTHER_LAYOUTS = (
+    *("_sparse_coo_tensor_with_dims_and_tensors", "sparse_compressed_tensor.comp_plain_value_size"),
+    *("sparse_compressed_tensor.comp_plain_value", "_nested_tensor_from_tensor_list"),
+)
+# torch cannot find a fallback while a dispatch mode is suspended, as it is in `torch.tensor`.
+_UNDER_MODES = ("_local_scalar_dense", "empty.memory_format", "empty_strided", "fill_.Scalar")
+_TO_COPY = operator("_to_copy")
 
 
 class Kernel:
@@ -53,7 +83,7 @@ class Kernel:
         target = kwargs.get("device")
         leaves_device = target is not None and target.type != DEVICE.type
         if target is not None and not leaves_device:
-            options["device"] = _HOST
+            options["device"] = HOST
         if operands.any_on_host or self._strictness.always:
             self._strictness.enforce(args, kwargs, operands.any_on_host)
         try:
@@ -132,3 +162,50 @@ _kernels: dict[int, Kernel] = {}  # by the operator's id, which hashes faster th
 def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     kernel = _kernels.get(id(op)) or _kernels.setdefault(id(op), Kernel(op))
     return kernel(*args, **kwargs)
+
+
+def register() -> list[Any]:
+    """Register the kernels and return their libraries. They last only while those are kept."""
+    library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    fallbacks.fallback(run, "Lazy")
+    for name in _PORTABLE:
+        on_cpu = functools.partial(_private.redispatcher_of(operator(name)), CPU_KEY)
+        library.impl(name, on_cpu, "Lazy")
+    for name in (*_UNDECOMPOSED, *_UNDER_MODES, *_SHORTCUTS):
+        library.impl(name, Kernel(operator(name)), "Lazy")
+    library.impl("copy_", _Copy(operator("copy_")), "Lazy")
+    library.impl("_to_copy", _to_copy, "Lazy")
+    library.impl("_efficientzerotensor", Kernel(operator("zeros")), "Lazy")
+    for name in _OTHER_LAYOUTS:  # at autograd's key, the last that they share with dense tensors
+        library.impl(name, limits.refuse_layout, "AutogradLazy")
+    # Without this `Module.to` would make new parameters, and so untie tied ones.
+    for key in ("Lazy", "AutogradLazy"):
+        library.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
+    return [library, fallbacks]
+
+
+class _Copy(Kernel):
+    def run(self, *args: Any, **kwargs: Any) -> Array:
+        target, source = (on_host(x) if _is_simulated(x) else x for x in args[:2])
+        target.copy_(source)
+        return args[0]
+
+
+def _is_simulated(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "lazy"
+
+
+@_private.untraced
+def _to_copy(
+    tensor: Any, *, device: Any = None, non_blocking: bool = False, **options: Any
+) -> Array:
+    """Copy as the generic kernel does, but keep the strides, as on a GPU."""
+    options.pop("pin_memory", None)
+    if not isinstance(tensor, torch.Tensor):  # a number that torch had wrapped
+        return torch.full((), tensor, dtype=options.get("dtype"), device=device)
+    if _is_simulated(tensor) and (device is None or device.type == "lazy"):
+        return run(_TO_COPY, tensor, **options)
+    with _private.DisableTorchFunction():
+        if _is_simulated(tensor):
+            return torch.empty_like(on_host(tensor), device=device, **options).copy_(tensor)
+        return on_device(torch.empty_like(tensor, device="cpu", **options)).copy_(tensor)

@@ -2,13 +2,21 @@
 
 import functools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
+
+import torch
 
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.error_patterns import SIM_LIMITS
 from gradharness.core.errors import Unsupported
 from gradharness.core.results import Remark
+from gradharness.hooking.cpython import Function
+from gradharness.hooking.patching import SharedPatch, patched
 from gradharness.hooking.recorder import report_rule
+
+_NO_EFFECT = Remark("device", "note", 'torch.autocast("cuda") does nothing on the simulated device')
 
 
 def refuse(what: str, detail: str = "") -> NoReturn:
@@ -43,3 +51,34 @@ def note_other_kernel(op: Any) -> None:
     else:
         return
     report_rule(Remark("device", "note", f"{op.name()} {caveat}"))
+
+
+def _refusing_autocast(enter: Function) -> Function:
+    """CUDA's autocast leaves simulated tensors alone, so a check under it would prove nothing."""
+
+    @functools.wraps(enter)
+    def run(self: Any) -> Any:
+        if self.device == "cuda":
+            if getattr(self, "requested_by_user", _private.autocast_is_enabled(self)):
+                refuse("has no autocast")
+            if not hasattr(
+                self, "requested_by_user"
+            ):  # It was made before the device was registered.
+                report_rule(_NO_EFFECT)
+        return enter(self)
+
+    return run
+
+
+_NO_AUTOCAST = SharedPatch(lambda: [patched(torch.autocast, "__enter__", _refusing_autocast)])
+
+
+@contextmanager
+def within_limits() -> Iterator[None]:
+    """Raise `Unsupported` if the code inside needs something that the device lacks."""
+    try:
+        with _NO_AUTOCAST:
+            yield
+    except Exception as error:
+        refuse_if_limit(error)
+        raise

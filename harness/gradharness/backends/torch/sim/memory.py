@@ -11,7 +11,7 @@ import torch
 from gradharness.backends.torch import _private
 from gradharness.core.trees import Array
 
-DEVICE, _HOST = torch.device("lazy", 0), torch.device("cpu")
+DEVICE, HOST = torch.device("lazy", 0), torch.device("cpu")
 
 _META_KEY = _private.DispatchKeySet(_private.DispatchKey.Meta)
 CPU_KEY = _private.DispatchKeySet(_private.DispatchKey.CPU)
@@ -32,7 +32,7 @@ def on_host(tensor: Array) -> Array:
     try:
         memory = storage.host
     except AttributeError:  # C++ has made a storage of its own around our pointer.
-        memory = _private.storage_from_pointer(storage.data_ptr(), _HOST, storage.nbytes())
+        memory = _private.storage_from_pointer(storage.data_ptr(), HOST, storage.nbytes())
     host = _empty(tensor.dtype).new()
     return _with_flags(
         host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride()), tensor

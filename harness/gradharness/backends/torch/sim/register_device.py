@@ -1,8 +1,6 @@
-"""What torch expects of a device besides kernels: a module, generators, loading, fused optimisers.
+"""What torch expects of a device besides kernels: a module, generators, autocast and so on."""
 
-All of it stays for the rest of the process, and none of it changes what other devices do.
-"""
-
+import functools
 import sys
 import types
 import weakref
@@ -12,18 +10,21 @@ from typing import Any
 import torch
 
 from gradharness.backends.torch import _private
+from gradharness.backends.torch.sim import limits
 from gradharness.backends.torch.sim.memory import DEVICE, is_simulated
-from gradharness.hooking.cpython import Function, intercept_construction
-from gradharness.hooking.patching import required
+from gradharness.hooking.cpython import Function, Interception, intercept_construction
+from gradharness.hooking.patching import SharedPatch, required
 
 # By address, since a kernel is handed a new Python object for the same generator.
 _generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def register() -> None:
+    """Make the changes that stay for the rest of the process. They affect no other device."""
     torch.lazy = sys.modules["torch.lazy"] = _device_module()
     torch.serialization.register_package(30, _tag, _restore)
     intercept_construction(torch.Generator, _making_simulated_generators)
+    torch.autocast.__init__ = _accepting_the_device(torch.autocast.__init__)
     fusable = required(*_private.FUSED_DEVICES)
     setattr(*_private.FUSED_DEVICES, lambda: [*fusable(), DEVICE.type])
 
@@ -85,3 +86,37 @@ def _making_simulated_generators(construct: Function) -> Function:
 
 def is_simulated_generator(generator: Any) -> bool:
     return _private.address_of(generator) in _generators
+
+
+def _accepting_the_device(initialise: Function) -> Function:
+    """Let `torch.autocast(x.device.type, enabled=False)` work, and refuse to turn it on."""
+
+    @functools.wraps(initialise)
+    def run(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any
+    ) -> None:
+        if device_type == DEVICE.type:
+            if enabled:
+                limits.refuse("has no autocast")
+            device_type = "cpu"
+        initialise(self, device_type, dtype, enabled, *args, **kw)
+        self.requested_by_user = enabled  # Without a GPU, torch overwrites its own flag.
+
+    return run
+
+
+def _answering_as_cuda(query: Function) -> Function:
+    """torch raises for a query about the simulated device's autocast: give CUDA's answer."""
+
+    @_private.untraced
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return query("cuda") if DEVICE.type in (*args, *kwargs.values()) else query(*args, **kwargs)
+
+    return run
+
+
+_QUERIES = [
+    Interception(query, _answering_as_cuda)
+    for query in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+]
+autocast_queries = SharedPatch(lambda: _QUERIES)

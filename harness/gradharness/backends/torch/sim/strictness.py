@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from gradharness.backends.torch import _private
-from gradharness.backends.torch.functions import is_inexact
 from gradharness.backends.torch.sim.memory import DEVICE
 from gradharness.backends.torch.sim.register_device import is_simulated_generator
 from gradharness.core.trees import Array
@@ -70,10 +69,10 @@ class Strictness:
             )
         if self._name in _NOT_ON_CUDA:
             raise NotImplementedError(f"{self._name} is not implemented on CUDA")
-        if self._name in _NOT_FOR_INTEGERS and not is_inexact(args[0]) and args[0].numel():
-            raise NotImplementedError(
-                f"{self._name} is not implemented for {args[0].dtype} on CUDA"
-            )
+        if self._name in _NOT_FOR_INTEGERS and args[0].numel():
+            dtype = args[0].dtype
+            if not (dtype.is_floating_point or dtype.is_complex):
+                raise NotImplementedError(f"{self._name} is not implemented for {dtype} on CUDA")
 
     def _enforce_placement(self, given: dict[str, Any]) -> None:
         for argument in self._arguments:
