@@ -64,17 +64,6 @@ def test_device_of_under_tracing(place, outer, backend, x, events):
     assert gradient(a).tolist() == [0, 1, 2, 3]
 
 
-def test_an_evaluation_undoes_what_it_and_the_users_code_changed(backend_on):
-    backend, before = backend_on("jax"), dict(jax.config.values)
-    with backend.evaluating(0, wide=False):
-        assert jnp.zeros(1).dtype == np.float32
-        jax.config.update("jax_enable_x64", True)
-    with backend.evaluating(0, wide=True):
-        assert jnp.zeros(1).dtype == np.float64
-        jax.config.update("jax_numpy_rank_promotion", "raise")
-    assert dict(jax.config.values) == before
-
-
 def test_float32_matrices_are_multiplied_in_float32(backend):
     values = np.random.default_rng(0).uniform(1, 2, (64, 64)).astype(np.float32)
     m = backend.put(Leaf("m", values, "float32"))

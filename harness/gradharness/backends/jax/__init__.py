@@ -1,4 +1,4 @@
-"""JAX, on a GPU, on a simulated device or on the host."""
+"""The JAX backend, on a GPU, on a simulated device or on the host."""
 
 from gradharness.backends.jax.backend import JaxBackend as create
 from gradharness.backends.jax.containers import Containers

@@ -6,7 +6,6 @@ JAX and the harness.
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradharness.backends.jax import _private
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, FlatRule, Pullback
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
@@ -21,14 +21,29 @@ from gradharness.hooking.recorder import quiet
 
 
 class Differentiable(ABC):
-    """A function that has a cheaper way to its gradient than being traced."""
+    """A function with its own, cheaper way to be differentiated."""
 
     @abstractmethod
     def vjp(self, arrays: Arrays, varying: tuple[bool, ...]) -> tuple[Arrays, Pullback]: ...
 
 
+class RandomState:
+    """The state of Python's and NumPy's global generators, as it is when this is made."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def has_moved(self) -> bool:
+        same_numpy = all(map(np.array_equal, np.random.get_state(), self._numpy))
+        return random.getstate() != self._python or not same_numpy
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
 def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random_state = RandomState()
     outputs, pull = jax.vjp(lambda *arrays: list(f(arrays)), *primals)
 
     def pullback(cotangents: Cotangents) -> Cotangents:
@@ -41,10 +56,9 @@ def vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
         return [_conjugate(g) for g in gradients]
 
     def without_the_unused(cotangents: Cotangents) -> Cotangents:
-        """A rule can tell an unused output from zeros, so `f` runs again as if it had none."""
+        """Differentiate f again without its unused outputs: a rule can tell those from zeros."""
         used = [g is not None for g in cotangents]
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        random_state.restore()
         with quiet():
             _, pull_used = vjp(lambda arrays: list(compress(f(arrays), used)), primals)
         return pull_used(list(compress(cotangents, used)))
@@ -56,22 +70,19 @@ def jvp(f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cot
     try:
         outputs, pushed = jax.jvp(lambda *arrays: list(f(arrays)), tuple(primals), tuple(tangents))
     except TypeError as error:
-        if "forward-mode autodiff (jvp) to a custom_vjp" in str(error):
+        if _private.NO_FORWARD_MODE.search(str(error)):
             raise Unsupported("JAX has no forward mode through a custom_vjp") from error
         raise
     return outputs, [None if t.dtype == jax.dtypes.float0 else t for t in pushed]
 
 
 def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
-    # NumPy arrays stay out of JAX's hands, which would turn them into tracers.
+    # NumPy arrays are closed over, since as arguments JAX would turn them into tracers.
     traced = [not isinstance(array, np.ndarray) for array in inputs]
 
     def among_inputs(arrays: Arrays) -> Arrays:
         new = iter(arrays)
         return [next(new) if given else old for given, old in zip(traced, constants, strict=True)]
-
-    def chosen(values: Sequence[Any]) -> list[Any]:
-        return [value for given, value in zip(traced, values, strict=True) if given]
 
     def call(*arrays: Array) -> Arrays:
         outputs = list(forward(among_inputs(arrays)))
@@ -79,18 +90,19 @@ def custom_vjp(forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arr
         return outputs
 
     def rule(arrays: Arrays, cotangents: Arrays) -> tuple[Array | None, ...]:
-        ours = [
-            jnp.zeros(g.shape, dtype) if g.dtype == jax.dtypes.float0 else _conjugate(g)
-            for g, dtype in zip(cotangents, dtypes, strict=True)
-        ]
-        return tuple(_conjugate(g) for g in chosen(backward(ours, among_inputs(arrays))))
+        with jax.transfer_guard("allow"):  # JAX uploads the 0.
+            ours = [
+                jnp.zeros(g.shape, dtype) if g.dtype == jax.dtypes.float0 else _conjugate(g)
+                for g, dtype in zip(cotangents, dtypes, strict=True)
+            ]
+        return tuple(_conjugate(g) for g in compress(backward(ours, among_inputs(arrays)), traced))
 
     constants = [None if given else array for given, array in zip(traced, inputs, strict=True)]
     dtypes: list[Any] = []
     function = jax.custom_vjp(call)
     # Through `function` again, so that a second derivative also uses the rule.
     function.defvjp(lambda *arrays: (function(*arrays), arrays), rule)
-    outputs: Arrays = function(*chosen(inputs))
+    outputs: Arrays = function(*compress(inputs, traced))
     return outputs
 
 

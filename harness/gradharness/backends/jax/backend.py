@@ -1,14 +1,12 @@
 """JAX as a backend.
 
-The device "cpu" serves for bisecting old releases, so whatever needs a recent JAX or a private
-interface is imported only when another device asks for it.
+The device "cpu" has to work on old releases, for bisecting. So the modules that need a recent JAX
+are imported where they are used.
 """
 
 import contextlib
 import dataclasses
-import re
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -16,19 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradharness.backends.jax import autodiff, counting, settings
+from gradharness.backends.jax import _private, autodiff, counting, settings, stack_frames
 from gradharness.backends.jax.containers import Containers
-from gradharness.backends.jax.devices import concrete, is_numpy, sides_of
+from gradharness.backends.jax.devices import concrete, is_numpy, pair_for
 from gradharness.backends.protocol import (
     Arrays,
     Backend,
+    Canary,
     Cotangents,
     FlatFunction,
-    FlatRule,
     Partial,
     Pullback,
 )
 from gradharness.core.dtypes import HostArray
+from gradharness.core.errors import GuardDisarmed
 from gradharness.core.leaves import Leaf, View
 from gradharness.core.names import Device, Phase, Place
 from gradharness.core.results import ArrayInfo
@@ -41,19 +40,21 @@ _REFUSED_READS = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-# For a shape or a slice that depends on data, JAX has no exception of its own.
-_TRACED_SIZE = re.compile(r"(Shapes|[Ss]lice \w+) must (be|have) .*(concrete|static).*Trace[rd]")
 
 
 class JaxBackend(Containers, Backend):
     name = "jax"
     xp = jnp
     mutable = False
+    jvp, custom_vjp = staticmethod(autodiff.jvp), staticmethod(autodiff.custom_vjp)
+    count_operations = staticmethod(counting.count_operations)
 
     def __init__(self, device: Device) -> None:
+        if device != "cpu" and not _private.IS_SUPPORTED:
+            raise GuardDisarmed(f"JAX {jax.__version__} is too old for the guards: upgrade it")
         self.device = device
-        self._sides = sides_of(device)
-        self.accelerator = self._sides.accelerator
+        self._pair = pair_for(device)
+        self.accelerator = self._pair.accelerator
 
     def is_array(self, value: object) -> bool:
         return super().is_array(value) or is_numpy(value)
@@ -64,36 +65,38 @@ class JaxBackend(Containers, Backend):
             jax.tree_util.register_dataclass(cls, fields, list(static))
 
     def describe(self, array: Array) -> ArrayInfo:
-        return self._sides.describe(array)
+        return self._pair.describe(array)
 
     def view_of(self, array: Array) -> View:
         return View(weak=getattr(array, "weak_type", False))
 
     def put(self, leaf: Leaf) -> Array:
-        # Copied first, because a CPU client takes over aligned memory as it is.
+        # Copied first, because a CPU client would share aligned memory with NumPy.
         values = np.array(leaf.value, dtype=jnp.dtype(leaf.dtype))
-        if not settings.knows_internals(self._sides):
-            return jax.device_put(values, self._sides.at(leaf.place))
-        from gradharness.backends.jax.moving import upload
+        if not _private.IS_SUPPORTED:
+            return jax.device_put(values, self._pair.at(leaf.place))
+        from gradharness.backends.jax.own_copies import upload
 
-        return upload(values, self._sides.at(leaf.place), weak=leaf.view.weak)
+        return upload(values, self._pair.at(leaf.place), weak=leaf.view.weak)
 
     def fetch(self, array: Array) -> HostArray:
-        return np.array(array, dtype=np.float32 if array.dtype == jnp.bfloat16 else None)
+        with jax.transfer_guard_device_to_host("allow"):
+            return np.array(array, dtype=np.float32 if array.dtype == jnp.bfloat16 else None)
 
     def move(self, array: Array, place: Place) -> Array:
         if self.device == "cpu":
-            return jnp.asarray(array)
-        from gradharness.backends.jax.moving import move
+            with jax.transfer_guard("allow"):
+                return jnp.asarray(array)
+        from gradharness.backends.jax.own_copies import move
 
-        return move(self._sides, array, place)
+        return move(self._pair, array, place)
 
     def device_of(self, array: Array) -> Any:
         value = concrete(array)
         if value is None:
-            return None  # In a compiled program, whatever is made is beside everything else.
-        if self._sides.place_of(value) == "host":
-            return self._sides.host
+            return None  # A compiled program makes all of its arrays on its one device.
+        if self._pair.place_of(value) == "host":
+            return self._pair.host
         return self.accelerator if self.device == "sim" else value.device
 
     def vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
@@ -102,12 +105,6 @@ class JaxBackend(Containers, Backend):
             arrays = dataclasses.replace(whole, f=list)(primals)
             return whole.f.vjp(arrays, whole.varying)
         return autodiff.vjp(f, primals)
-
-    def jvp(self, f: FlatFunction, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Cotangents]:
-        return autodiff.jvp(f, primals, tangents)
-
-    def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
-        return autodiff.custom_vjp(forward, backward, inputs)
 
     def vmap(self, f: FlatFunction) -> FlatFunction:
         return lambda arrays: jax.vmap(lambda rows: list(f(rows)))(list(arrays))
@@ -121,46 +118,47 @@ class JaxBackend(Containers, Backend):
         return lambda arrays: compiled(list(arrays))
 
     def stage(self, f: FlatFunction) -> FlatFunction:
-        if not settings.knows_internals(self._sides):
+        if not _private.IS_SUPPORTED:
             return f
         from gradharness.backends.jax.staging import Staged
 
-        return Staged(self._sides, f)
-
-    def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
-        return counting.count_operations(f, primals)
+        return Staged(self._pair, f)
 
     def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
-        """JAX has no random state to seed."""
-        return settings.evaluating(self._sides, wide=wide)
+        return settings.evaluating(self._pair, wide=wide)  # JAX has no global generator to seed.
 
     def hooks(self) -> AbstractContextManager[None]:
-        from gradharness.backends.jax.hooks import hooks
+        from gradharness.backends.jax.hooks import installed
 
-        return hooks(self._sides)
+        return installed(self._pair)
+
+    def canaries(self) -> Iterable[Canary]:
+        if not _private.IS_SUPPORTED:
+            return ()
+        from gradharness.backends.jax.canaries import canaries
+
+        return canaries(self._pair)
 
     def synchronize(self, arrays: Cotangents = ()) -> None:
         jax.block_until_ready([concrete(array) for array in arrays])
         jax.effects_barrier()
 
     def responsible(self) -> tuple[Site | None, Phase | None]:
-        from gradharness.backends.jax.calls import current_phase, current_site
-
-        return current_site(), current_phase()
+        return stack_frames.current_site(), stack_frames.current_phase()
 
     def operations_run(self) -> int | None:
         if self.device != "sim":
             return None
-        from gradharness.backends.jax.executions import Executions
+        from gradharness.backends.jax.hooks.executions import runs
 
-        return Executions.count
+        return runs["programs"]
 
     def forget_traces(self) -> None:
         jax.clear_caches()
 
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
-        if isinstance(error, _REFUSED_READS) or _TRACED_SIZE.search(str(error)):
+        if isinstance(error, _REFUSED_READS) or _private.TRACED_SIZE.search(str(error)):
             return "host_read"
-        if isinstance(error, ValueError) and "incompatible devices" in str(error):
+        if isinstance(error, ValueError) and _private.MIXED_DEVICES.search(str(error)):
             return "device"
         return None

@@ -1,11 +1,11 @@
-"""What JAX adds to the containers that `trees` knows: registered pytrees, random keys and refs."""
+"""JAX's own containers, for `core.trees`: registered pytrees, random keys and refs."""
 
-from collections.abc import Hashable
 from contextlib import nullcontext
 from typing import Any
 
 import jax
 
+from gradharness.backends.jax import _private
 from gradharness.core.trees import Node
 
 
@@ -34,7 +34,7 @@ def is_key(value: object) -> bool:
 
 
 def _open_key(key: Any) -> Node:
-    """A typed key is no number, but its bits travel like any array of integers."""
+    """Open a typed key as a container of its bits, which are an ordinary array of integers."""
     impl = jax.random.key_impl(key)
     return Node(
         {"key_data": jax.random.key_data(key)},
@@ -43,20 +43,16 @@ def _open_key(key: Any) -> Node:
 
 
 def _open_ref(ref: Any) -> Node:
-    """State, as a module's buffer is: each evaluation gets a ref of its own to write to."""
+    """Open a ref as state, like a module's buffer: each evaluation writes to its own copy."""
     return Node({"value": ref[...]}, lambda new: _new_ref(*new), state=["value"])
 
 
 def _new_ref(value: Any) -> Any:
-    """Made outside the differentiation, like the caller's: one made inside would get a tangent."""
-    from jax._src import core
-
-    with nullcontext() if isinstance(value, core.Tracer) else core.eval_context():
+    """Make a ref outside the differentiation, as the caller did. Inside, it would get a tangent."""
+    with nullcontext() if isinstance(value, jax.core.Tracer) else _private.eval_context():
         return jax.new_ref(value)
 
 
-def _readable(entry: Any) -> Hashable:
-    """`GetAttrKey("bias")` as "bias", `SequenceKey(0)` as 0."""
-    names = (name for name in ("name", "key", "idx") if hasattr(entry, name))
-    key: Hashable = getattr(entry, name) if (name := next(names, None)) else entry
-    return key
+def _readable(entry: Any) -> Any:
+    """Return "bias" for `GetAttrKey("bias")`, and 0 for `SequenceKey(0)`."""
+    return next((getattr(entry, n) for n in ("name", "key", "idx") if hasattr(entry, n)), entry)

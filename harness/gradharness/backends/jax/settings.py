@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import jax
 import jax.experimental
 
-from gradharness.backends.jax.devices import Sides, listing_the_default_device
+from gradharness.backends.jax import _private, sim
+from gradharness.backends.jax.devices import DevicePair
 from gradharness.hooking.import_time_settings import ImportedSettings
 from gradharness.hooking.recorder import listeners
 
@@ -15,46 +17,67 @@ OPTIMISED = "gradharness_optimised"  # a function of this name is compiled as th
 _IMPORTED = ImportedSettings(jax.config, "update", lambda name, val: {name: val})
 
 
-def knows_internals(sides: Sides) -> bool:
-    """Whether private interfaces may be used: "cpu" has to work on any release, old or new."""
-    return sides.device != "cpu" or (0, 10) <= jax.__version_info__ < (0, 13)
-
-
 @contextmanager
-def evaluating(sides: Sides, *, wide: bool) -> Iterator[None]:
-    # On "cpu" no hook tells a cached trace's marks, so rules report only while they are traced.
-    retrace = sides.device == "cpu" and bool(listeners())
+def evaluating(pair: DevicePair, *, wide: bool) -> Iterator[None]:
+    watched = bool(listeners())
+    # On "cpu" nothing hooks a program's runs, so a rule is seen only while it is being traced.
+    retrace = watched and pair.device == "cpu"
     with _settings_restored(), ExitStack() as stack:
-        stack.enter_context(jax.default_device(sides.accelerator))
-        if sides.device == "sim":
-            stack.enter_context(listing_the_default_device)
-        if knows_internals(sides):
-            from gradharness.backends.jax import compiling, draws, native_rules
+        stack.enter_context(jax.default_device(pair.accelerator))
+        if pair.device == "sim":
+            stack.enter_context(sim.listed_as_the_only_device)
+        if not watched:  # The user's transfer guard holds in the watched run; the others are ours.
+            stack.enter_context(jax.transfer_guard("allow"))
+        if _private.IS_SUPPORTED:
+            from gradharness.backends.jax import own_copies, rng_under_x64
+            from gradharness.backends.jax.hooks import rules
+            from gradharness.backends.jax.staging import compiling
 
-            stack.enter_context(compiling.quickly())
-            if retrace:
-                stack.enter_context(compiling.afresh())
-            stack.enter_context(native_rules.watching_rules)
+            stack.enter_context(compiling.quickly(retrace=retrace))
+            stack.enter_context(rules.hooks)
+            stack.enter_context(own_copies.zeros_allowed)
             if wide and not jax.config.jax_enable_x64:
-                stack.enter_context(draws.as_in_32_bits())
+                stack.enter_context(rng_under_x64.as_in_32_bits())
         elif retrace:
             jax.clear_caches()
         if wide:
-            module = jax if hasattr(jax, "enable_x64") else jax.experimental  # as it was until 0.8
+            module = jax if hasattr(jax, "enable_x64") else jax.experimental  # before JAX 0.8
             stack.enter_context(module.enable_x64(True))
-        if sides.device == "cuda" and jax.config.jax_default_matmul_precision is None:
+        if pair.device == "cuda" and jax.config.jax_default_matmul_precision is None:
             # By default a GPU multiplies float32 matrices in TF32, with 10 bits of significand.
             stack.enter_context(jax.default_matmul_precision("highest"))
         yield
 
 
 @contextmanager
+def default_mode() -> Iterator[None]:
+    """Step out of the user's trace, mesh and debugging modes, to trip the hooks."""
+    from gradharness.backends.jax.hooks.event_primitive import apart_from_the_caller
+
+    with _private.eval_context(), apart_from_the_caller(), ExitStack() as stack:
+        for mode in (jax.disable_jit, jax.enable_x64, jax.debug_nans, jax.debug_infs):
+            stack.enter_context(mode(False))
+        stack.enter_context(jax.transfer_guard("allow"))
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(None))
+        yield
+
+
+@contextmanager
 def _settings_restored() -> Iterator[None]:
-    before = dict(jax.config.values)
+    before = _global_settings()
     try:
         with _IMPORTED.written_into(before):
             yield
     finally:
-        for name, value in jax.config.values.items():
-            if name in before and value is not before[name] and value != before[name]:
-                jax.config.update(name, before[name])
+        if _global_settings() != before:
+            # Last first, and read again each time: `jax_transfer_guard` sets three earlier ones.
+            for name, value in reversed(before.items()):
+                if _global_settings()[name] != value:
+                    jax.config.update(name, value)
+
+
+def _global_settings() -> dict[str, Any]:
+    """Return what `jax.config.update` has set, which a `with` block hides in `config.values`."""
+    states = _private.config_states if _private.IS_SUPPORTED else {}
+    return {**jax.config.values, **{name: state.get_global() for name, state in states.items()}}

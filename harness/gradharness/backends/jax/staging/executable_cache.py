@@ -1,15 +1,13 @@
 """Compiled programs, kept in memory and in the user's cache folder.
 
-JAX's own persistent cache is set up once for a process and belongs to the user, so it is left be.
+JAX's persistent cache is set up once per process and belongs to the user, so we do not use it.
 """
 
 import contextlib
 import functools
 import os
 import tempfile
-import threading
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,34 +20,27 @@ _LARGEST = 4 * 2**20  # bytes; a larger program has the user's data in it as con
 _SUFFIX = ".xla"
 
 
-class Executables:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._recent: OrderedDict[tuple[str, Any], Any] = OrderedDict()
-
-    def get(
-        self, key: str, client: Any, devices: Any, options: Any, build: Callable[[], Any]
-    ) -> Any:
-        """`key` is JAX's digest of a program, its options, the compiler and the hardware."""
-        with self._lock:
-            executable = self._recent.pop((key, devices), None)
+def cached(key: str, client: Any, devices: Any, options: Any, build: Callable[[], Any]) -> Any:
+    """Return the executable for `key`, JAX's digest of program, options, compiler and hardware."""
+    if not (slot := _slot(key, devices)):
+        folder = cache_folder()
+        file = folder / f"{key.rpartition('-')[2]}{_SUFFIX}" if folder else None
+        executable = _load(file, client, devices, options) if file else None
         if executable is None:
-            folder = cache_folder()
-            file = folder / f"{key.rpartition('-')[2]}{_SUFFIX}" if folder else None
-            executable = _load(file, client, devices, options) if file else None
-            if executable is None:
-                executable = build()
-                if file:
-                    _save(file, executable)
-        with self._lock:
-            self._recent[key, devices] = executable
-            if len(self._recent) > _IN_MEMORY:
-                self._recent.popitem(last=False)
-        return executable
+            executable = build()
+            if file:
+                _save(file, executable)
+        slot.append(executable)
+    return slot[0]
+
+
+@functools.lru_cache(_IN_MEMORY)
+def _slot(key: str, devices: Any) -> list[Any]:
+    return []
 
 
 def cache_folder() -> Path | None:
-    """None if it is switched off or cannot be had, which only costs time."""
+    """Return the folder, or None if it is switched off or unusable, which only costs time."""
     chosen = os.environ.get("GRADHARNESS_CACHE")
     if chosen is None:
         chosen = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/gradharness"
@@ -85,7 +76,7 @@ def _prune(folder: Path) -> None:
 
 def _load(file: Path, client: Any, devices: Any, options: Any) -> Any:
     try:
-        program = zlib.decompress(file.read_bytes())  # Its checksum tells a damaged file.
+        program = zlib.decompress(file.read_bytes())  # Its checksum detects a damaged file.
         os.utime(file)
         return client.deserialize_executable(program, devices, options)
     except (OSError, zlib.error, jax.errors.JaxRuntimeError):
@@ -96,7 +87,7 @@ def _save(file: Path, executable: Any) -> None:
     with contextlib.suppress(OSError, jax.errors.JaxRuntimeError):
         program = executable.serialize()
         if len(program) <= _LARGEST:
-            # Written aside and renamed, since other workers read the same folder.
+            # Written under another name first, since other workers read the same folder.
             with tempfile.NamedTemporaryFile(dir=file.parent, suffix=_SUFFIX, delete=False) as new:
                 new.write(zlib.compress(program, 1))
             Path(new.name).replace(file)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax._src import compiler
 
-from gradharness.backends.jax import compiling, executables
+from gradharness.backends.jax.staging import executable_cache
 
 pytestmark = pytest.mark.gpu
 
@@ -16,8 +16,8 @@ def compilations(monkeypatch, tmp_path):
     """The options of each program that reaches the compiler, from empty caches."""
     seen, original = [], compiler.backend_compile_and_load
 
-    def spy(client, module, devices, options, *rest):
-        executable = original(client, module, devices, options, *rest)
+    def spy(backend, module, executable_devices, options, host_callbacks):
+        executable = original(backend, module, executable_devices, options, host_callbacks)
         seen.append(dict(options.env_option_overrides))
         return executable
 
@@ -27,9 +27,9 @@ def compilations(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def in_a_new_process(monkeypatch, x):
+def in_a_new_process(x):
     def run():
-        monkeypatch.setattr(compiling, "_executables", executables.Executables())
+        executable_cache._slot.cache_clear()
         assert jax.jit(lambda a: a * a + 17)(x).tolist() == [18, 21, 26, 33]
 
     return run
@@ -43,7 +43,7 @@ def test_a_program_is_compiled_once_across_processes(in_a_new_process, compilati
 
 def test_a_damaged_file_is_replaced(in_a_new_process, compilations):
     in_a_new_process()
-    (file,) = executables.cache_folder().iterdir()
+    (file,) = executable_cache.cache_folder().iterdir()
     file.write_bytes(file.read_bytes()[:-9])
     in_a_new_process()
     in_a_new_process()
@@ -72,8 +72,11 @@ def test_the_oldest_programs_make_room(monkeypatch, tmp_path):
         (tmp_path / "jax" / name).write_bytes(b"123456")
         os.utime(tmp_path / "jax" / name, (100 - age, 100 - age))
     monkeypatch.setenv("GRADHARNESS_CACHE", str(tmp_path))
-    monkeypatch.setattr(executables, "_ON_DISK", 10)
-    assert {file.name for file in executables.cache_folder().iterdir()} == {"new.xla", "notes.txt"}
+    monkeypatch.setattr(executable_cache, "_ON_DISK", 10)
+    assert {file.name for file in executable_cache.cache_folder().iterdir()} == {
+        "new.xla",
+        "notes.txt",
+    }
 
 
 def test_the_compiled_check_gets_every_optimisation_in_both_passes(backend, x, compilations):

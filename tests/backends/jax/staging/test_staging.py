@@ -10,7 +10,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from gradharness import CheckFailed, check, custom_vjp, to_host
+from gradharness.backends.jax.staging import tracing
 from gradharness.backends.protocol import Partial
+from gradharness.core.errors import HarnessError
 from gradharness.hooking.recorder import Recorder
 from gradharness.run.watching import watching
 
@@ -121,6 +123,17 @@ def test_what_cannot_be_compiled_runs_eagerly(backend, x):
     staged = backend.stage(lambda arrays: [double.bind(*arrays)])
     assert staged([x])[0].tolist() == (2 * x).tolist()
     assert backend.vjp(staged, [x])[1]([x])[0].tolist() == (2 * x).tolist()
+
+
+def test_a_fault_of_ours_is_not_taken_for_a_function_that_cannot_be_staged(backend, x, monkeypatch):
+    monkeypatch.delattr(tracing, "user_passed_only_constants")
+    with pytest.raises(HarnessError, match="staging failed: NameError"):
+        backend.stage(lambda arrays: [jnp.sin(arrays[0])])([x])
+
+
+def test_the_same_kind_of_error_from_jax_only_prevents_staging(backend, x):
+    staged = backend.stage(lambda arrays: [arrays[0][arrays[0] > 0] * len(arrays[0].devices())])
+    assert staged([x])[0].tolist() == [1, 3, 4]
 
 
 def test_a_host_array_in_a_closure_is_still_refused(backend, x):

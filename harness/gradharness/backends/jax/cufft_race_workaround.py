@@ -1,4 +1,4 @@
-"""Closing a race between cuFFT and XLA, which now and then ends in an illegal address.
+"""Working around a race between cuFFT and XLA that sometimes ends in an illegal address.
 
 A new cuFFT plan sends a pointer to the GPU with `cuMemcpyHtoD`, which returns before the bytes
 arrive. That copy is on the default stream, for which XLA's streams do not wait, so the plan's
@@ -12,9 +12,9 @@ _SYNC_MEMOPS = 0x80  # CU_CTX_SYNC_MEMOPS
 
 
 def await_blocking_copies(ordinal: int) -> None:
-    """From now on, a blocking copy to this GPU returns only once it has arrived.
+    """Make every later blocking copy to this GPU return only once it has arrived.
 
-    A driver that cannot do this is left as plain JAX has it.
+    Nothing changes if the driver cannot do this.
     """
     driver = ctypes.CDLL("libcuda.so.1")
     device, context, flags = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint()

@@ -80,6 +80,12 @@ def test_a_program_compiled_ahead_reports_on_every_call(x, events):
     assert events(compile_and_call_twice) == [(INDEX, "forward", 2)]
 
 
+def test_an_index_whose_result_is_unused_counts_as_it_does_eagerly(x, events):
+    jitted = jax.jit(lambda a: (a[0], a)[1])
+    assert events(jitted, x) == [(INDEX, "forward", 1)]
+    assert events(lambda: jitted.lower(x).compile()(x)) == [(INDEX, "forward", 1)]
+
+
 def test_each_turn_of_a_loop_counts(x, events):
     def nested(a):
         def row(_, total):

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from gradharness import CheckFailed, check, custom_vjp, to_device
-from gradharness.backends.jax import settings
+from gradharness.backends.jax import _private
 
 pytestmark = pytest.mark.gpu
 
@@ -66,7 +66,7 @@ def test_a_second_check_finds_it_on_the_host(kind):
 
 
 def test_a_second_check_finds_it_without_private_interfaces(monkeypatch):
-    monkeypatch.setattr(settings, "knows_internals", lambda _: False)
+    monkeypatch.setattr(_private, "IS_SUPPORTED", False)
     assert_caught_every_time("ours", "cpu")
 
 

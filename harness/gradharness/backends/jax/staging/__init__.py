@@ -1,13 +1,12 @@
 """Running a function and its backward pass as one compiled program.
 
-Run eagerly, each operation is compiled anew for every shape. A function is staged only when that
-cannot be told from running it eagerly; `tracing` decides. A program has no effects, so whatever it
-fails at is done again eagerly, which raises the error if the fault is the function's.
+Eagerly, each operation is compiled anew for every shape. A function is staged only if that behaves
+as an eager run does, which `tracing` decides. A program has no effects, so if it fails the function
+can safely be run again eagerly.
 """
 
 import functools
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
@@ -15,20 +14,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import config
 
 from gradharness.backends.jax import autodiff
-from gradharness.backends.jax.compiling import SMALL
-from gradharness.backends.jax.devices import Sides
-from gradharness.backends.jax.moving import upload
-from gradharness.backends.jax.tracing import faithful_trace
+from gradharness.backends.jax.devices import DevicePair
+from gradharness.backends.jax.own_copies import upload
+from gradharness.backends.jax.staging.compiling import SMALL
+from gradharness.backends.jax.staging.tracing import faithful_trace, or_else_eagerly
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Partial, Pullback
 from gradharness.hooking.recorder import listeners
 
 
 @dataclass(frozen=True)
 class _BothPasses:
-    """One program serves for either pass, since a second compilation costs more than a rerun."""
+    """One program for both passes: running it twice costs less than compiling a second one."""
 
     program: Any  # (arrays, cotangents) -> (outputs, gradients)
     ones: Cotangents  # for when only the outputs are wanted; None for one that is not inexact
@@ -44,7 +42,7 @@ class _BothPasses:
 
 @dataclass
 class _Programs:
-    """Those for one set of shapes and dtypes."""
+    """The programs for one set of shapes, dtypes and settings."""
 
     forward: FlatFunction | None = None
     # By the arguments that vary, and by whether guards were on. None: it has to run eagerly.
@@ -52,8 +50,10 @@ class _Programs:
 
 
 class Staged(autodiff.Differentiable):
-    def __init__(self, sides: Sides, f: FlatFunction) -> None:
-        self._sides = sides
+    """A function that is evaluated and differentiated by compiled programs where it can be."""
+
+    def __init__(self, pair: DevicePair, f: FlatFunction) -> None:
+        self._pair = pair
         self._f: FlatFunction = lambda arrays: list(f(arrays))
         self._programs: dict[Hashable, _Programs] = {}
 
@@ -63,13 +63,13 @@ class Staged(autodiff.Differentiable):
             if programs.forward is None:
                 programs.forward = self._forward(programs, list(arrays))
             if programs.forward is not self._f:
-                with suppress(Exception):
+                with or_else_eagerly():
                     return programs.forward(list(arrays))
         return self._f(arrays)
 
     def vjp(self, arrays: Arrays, varying: tuple[bool, ...]) -> tuple[Arrays, Pullback]:
         if both := self._both_passes(list(arrays), varying):
-            with suppress(Exception):
+            with or_else_eagerly():
                 return both.forward(arrays), functools.partial(self._pull, both, arrays, varying)
         return self._eager_vjp(arrays, varying)
 
@@ -79,7 +79,7 @@ class Staged(autodiff.Differentiable):
         # The program uses every inexact output, and zeros do not stand in for an unused one.
         pairs = zip(cotangents, both.ones, strict=True)
         if all(one is None or self._is_on_device(g) for g, one in pairs):
-            with suppress(Exception):
+            with or_else_eagerly():
                 return both.backward(arrays, cotangents)
         return self._eager_vjp(arrays, varying)[1](cotangents)
 
@@ -88,12 +88,12 @@ class Staged(autodiff.Differentiable):
 
     def _is_on_device(self, array: Any) -> bool:
         plain = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-        return plain and array.device == self._sides.accelerator
+        return plain and array.device == self._pair.accelerator
 
     def _programs_for(self, arrays: Arrays) -> _Programs | None:
         if not all(map(self._is_on_device, arrays)):
             return None
-        settings = config.enable_x64.value, config.default_matmul_precision.value
+        settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
         return self._programs.setdefault((*map(jax.typeof, arrays), *settings), _Programs())
 
     def _forward(self, programs: _Programs, arrays: Arrays) -> FlatFunction:
@@ -113,24 +113,25 @@ class Staged(autodiff.Differentiable):
         return programs.both[varying, watched]
 
     def _compile(self, arrays: Arrays, varying: tuple[bool, ...]) -> _BothPasses | None:
-        forward = faithful_trace(self._sides, self._f, arrays)
+        forward = faithful_trace(self._pair, self._f, arrays)
         if forward is None:
             return None
         ones = [
-            upload(np.ones(y.shape, y.dtype), self._sides.accelerator)
+            upload(np.ones(y.shape, y.dtype), self._pair.accelerator)
             if jnp.issubdtype(y.dtype, jnp.inexact)
             else None
             for y in forward.out_info
         ]
-        program = self._program(functools.partial(self._both_ways, varying), arrays, ones)
+
+        def both_passes(arrays: Arrays, cotangents: Cotangents) -> Any:
+            outputs, pullback = self._eager_vjp(arrays, varying)
+            return outputs, pullback(cotangents)
+
+        program = self._program(both_passes, arrays, ones)
         return None if program is None else _BothPasses(program, ones)
 
     def _program(self, function: Callable[..., Any], *args: Any) -> Any:
-        if (traced := faithful_trace(self._sides, function, *args)) is not None:
-            with suppress(Exception):
+        if (traced := faithful_trace(self._pair, function, *args)) is not None:
+            with or_else_eagerly():
                 return traced.lower().compile()
         return None
-
-    def _both_ways(self, varying: tuple[bool, ...], arrays: Arrays, cotangents: Cotangents) -> Any:
-        outputs, pullback = self._eager_vjp(arrays, varying)
-        return outputs, pullback(cotangents)
