@@ -12,8 +12,13 @@ endif
 
 export PYTHONPATH := $(CURDIR)/harness$(if $(PYTHONPATH),:$(PYTHONPATH))
 PYTEST = $(PYTHON) -m pytest -q -n auto
+UV = $(PYTHON) -m uv --quiet
+# A version, which uv finds or downloads, or the path of an interpreter.
+NEWEST_PYTHON ?= 3.13
+# The five reported bugs that the harness was written to catch.
+REPORTED_BUGS = $(patsubst %,cases/%.yaml,chunk componentarray_dot oneelement_matmul restructure struct_wrapped)
 
-.PHONY: cases test test-gpu test-deep lint clean
+.PHONY: cases test test-gpu test-deep test-lowest test-newest-jax test-unpinned lint clean
 
 cases: $(ENVIRONMENT)
 	$(PYTHON) -m gradharness run cases -q $(ARGS)
@@ -31,6 +36,30 @@ test-gpu: $(GPU_ENVIRONMENT)
 test-deep: $(ENVIRONMENT)
 	GRADHARNESS_ALL_OPINFO=1 $(PYTEST) tests cases --grad-slow --grad-fuzz=200 $(ARGS)
 
+# The next three each make an environment afresh, in .venvs, and report to a folder of their name.
+TEST_THERE = .venvs/$@/bin/python -m pytest -q -n auto --grad-report=reports/$@
+
+# The lower bound of each dependency in pyproject.toml, with the tests that depend on one.
+test-lowest: $(ENVIRONMENT)
+	$(UV) venv --clear --python 3.11 .venvs/$@
+	$(UV) pip install --python .venvs/$@ --resolution lowest-direct \
+	  -r pyproject.toml --extra torch --extra jax --extra bisect \
+	  $(shell grep array-api-strict requirements-dev.txt)
+	$(TEST_THERE) tests/backends --ignore tests/backends/torch/test_opinfo.py tests/conformance \
+	  tests/cli/bisect/test_releases.py $(REPORTED_BUGS) cases/ops/indexing.yaml $(ARGS)
+
+# Pinned, so that a new release cannot fail a change that has nothing to do with it.
+test-newest-jax: $(ENVIRONMENT)
+	$(UV) venv --clear --python $(NEWEST_PYTHON) .venvs/$@
+	$(UV) pip install --python .venvs/$@ -r pyproject.toml --extra jax -c requirements-newest-jax.txt
+	$(TEST_THERE) tests/backends/jax tests/conformance $(REPORTED_BUGS) -k jax $(ARGS)
+
+# Every test, on whatever is newest today.
+test-unpinned: $(ENVIRONMENT)
+	$(UV) venv --clear --python $(NEWEST_PYTHON) .venvs/$@
+	sed 's/==.*//' requirements-dev.txt | $(UV) pip install --python .venvs/$@ -r - -e .
+	$(TEST_THERE) tests cases $(ARGS)
+
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -39,7 +68,7 @@ lint: $(ENVIRONMENT)
 	@if command -v actionlint >/dev/null; then actionlint; else echo "no actionlint: the workflow was not checked"; fi
 
 clean:
-	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache reports/*
+	rm -rf .venv .venvs .mypy_cache .pytest_cache .ruff_cache reports/*
 
 .venv/.ready: pyproject.toml requirements-dev.txt
 	test -x .venv/bin/python || python3 -m venv .venv

@@ -13,6 +13,9 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
+env:
+  UV_TORCH_BACKEND: cpu
+
 jobs:
   cpu:
     runs-on: ubuntu-latest # has Chromium and Go
@@ -32,18 +35,17 @@ jobs:
         with:
           name: cpu
 
-  gpu:
-    # A pull request from a fork must not run its code on our own machine.
-    if: github.event_name != 'pull_request' || !github.event.pull_request.head.repo.fork
-    runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 60
+  other-releases:
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test-lowest, test-newest-jax]
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
-      - run: make test-gpu ARGS=--junitxml=reports/junit.xml
-      - if: always()
-        uses: ./.github/actions/keep-report
-        with:
-          name: gpu
+          python-version: "3.11"
+      - run: pip install -c requirements-dev.txt uv
+      - run: make ${{ matrix.target }} PYTHON=python

@@ -9,7 +9,7 @@ inputs:
 runs:
   using: composite
   steps:
-    - uses: actions/cache/restore@v4
+    - uses: actions/cache/restore@v5
       with:
         path: baseline.json
         key: baseline-${{ inputs.name }}-${{ github.sha }}
@@ -27,12 +27,12 @@ runs:
           cp reports/results.json baseline.json
         fi
     - if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
         name: report-${{ inputs.name }}
         path: reports/
     - if: job.status == 'success' && github.ref == 'refs/heads/main'
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: baseline.json
         key: baseline-${{ inputs.name }}-${{ github.sha }}
