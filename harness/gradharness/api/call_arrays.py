@@ -16,12 +16,14 @@ Rebuild = Callable[[Any], Callable[..., Any]]
 
 
 @runtime_checkable
-class Dresser(Protocol):
+class MetadataCopier(Protocol):
     """A backend whose arrays may carry what a copy lacks: a class, attributes, gradient hooks."""
 
-    def is_dressed(self, array: Array) -> bool: ...
+    def has_tensor_metadata(self, array: Array) -> bool: ...
 
-    def dress(self, originals: Arrays, stand_ins: Arrays, *, hooks: bool) -> None: ...
+    def copy_tensor_metadata(
+        self, originals: Arrays, stand_ins: Arrays, *, hooks: bool
+    ) -> None: ...
 
 
 def contents(f: Callable[..., Any]) -> tuple[Any, Rebuild]:
@@ -75,14 +77,14 @@ class Call:
         holder, rebuild = contents(f)
         own = self.own if stand_in is None else self._twin_of_own(flatten(holder, self.backend))
         position = {id(array): index for index, array in enumerate(self.arrays.arrays)}
-        originals, dresser = self.arrays.arrays, self._dresser()
+        originals, copier = self.arrays.arrays, self._metadata_copier()
 
         def call(arrays: Arrays) -> Any:
             def new(part: Flat) -> list[Array]:
                 return [arrays[position[id(array)]] for array in part.arrays]
 
-            if dresser is not None:
-                dresser.dress(originals, arrays, hooks=stand_in is None)
+            if copier is not None:
+                copier.copy_tensor_metadata(originals, arrays, hooks=stand_in is None)
             twin = rebuild(own.rebuild(new(self.own))) if own else f
             args = [part.rebuild(new(part)) for part in self.args]
             return _invoke(
@@ -91,9 +93,11 @@ class Call:
 
         return Function(self.backend, call, definition_site(f))
 
-    def _dresser(self) -> Dresser | None:
+    def _metadata_copier(self) -> MetadataCopier | None:
         backend = self.backend
-        if isinstance(backend, Dresser) and any(map(backend.is_dressed, self.arrays.arrays)):
+        if isinstance(backend, MetadataCopier) and any(
+            map(backend.has_tensor_metadata, self.arrays.arrays)
+        ):
             return backend
         return None
 

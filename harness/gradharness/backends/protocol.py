@@ -88,7 +88,7 @@ class Backend(ABC):
         """Whether this is a parameter that has been excluded from training."""
         return False
 
-    def oddity(self, array: Array) -> str | None:
+    def unsupported_reason(self, array: Array) -> str | None:
         """Return why `put` cannot reproduce this array, to complete "x is ...", or None."""
         return None
 

@@ -14,8 +14,8 @@ def capture(flat: Flat, backend: Backend) -> list[Leaf]:
 
 
 def _leaf(backend: Backend, path: str, array: Array, *, state: bool) -> Leaf:
-    if oddity := backend.oddity(array):
-        raise ValueError(f"{path} is {oddity}: pass a plain dense array, and convert it inside f")
+    if reason := backend.unsupported_reason(array):
+        raise ValueError(f"{path} is {reason}: pass a plain dense array, and convert it inside f")
     fetched = fetch(backend, path, array)
     dtype = fetched.info.dtype
     return Leaf(

@@ -1,10 +1,33 @@
 """The torch backend: torch's own autograd, on a real GPU, a simulated one or the host."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
+
+import array_api_compat.torch
 import torch
 
-from gradharness.backends.torch.backend import TorchBackend
-from gradharness.backends.torch.module_copy import TorchDialect
-from gradharness.core.names import Device
+from gradharness.backends.protocol import (
+    Arrays,
+    Backend,
+    Canary,
+    Cotangents,
+    FlatFunction,
+    FlatRule,
+    Pullback,
+)
+from gradharness.backends.torch import arrays, counting, hooks, settings, sim, transforms
+from gradharness.backends.torch.compiling import compiled, compiled_on_host
+from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
+from gradharness.backends.torch.hooks import canaries, origins, rules
+from gradharness.backends.torch.module_copy import TorchDialect, trainable
+from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
+from gradharness.core.names import Device, Phase, Place
+from gradharness.core.source_lines import Site
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import listeners, quiet
+from gradharness.hooking.write_detection import notes_rule_writes
 
 DIALECT = TorchDialect()
 
@@ -13,5 +36,170 @@ def has_gpu() -> bool:
     return bool(torch.cuda.is_available())
 
 
-def create(device: Device) -> TorchBackend:
+def create(device: Device) -> "TorchBackend":
     return TorchBackend(device)
+
+
+class TorchBackend(TorchDialect, Backend):
+    name = "torch"
+    xp = array_api_compat.torch
+    has_views = True
+
+    describe = staticmethod(arrays.describe)
+    layout_of = staticmethod(arrays.layout_of)
+    view_of = staticmethod(arrays.view_of)
+    unsupported_reason = staticmethod(arrays.unsupported_reason)
+    fetch = staticmethod(arrays.fetch)
+    peek = staticmethod(arrays.peek)
+    connection = staticmethod(rules.connection)
+    jvp = staticmethod(transforms.jvp)
+    vmap = staticmethod(transforms.vmap)
+    needs_differentiation = staticmethod(transforms.lacks_graph)
+    count_operations = staticmethod(counting.count_operations)
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        if device == "sim":
+            sim.install()
+            self.accelerator = sim.DEVICE
+        elif device == "cuda":
+            self.accelerator = torch.device("cuda", torch.cuda.current_device())
+        else:
+            self.accelerator = sim.HOST
+
+    def is_frozen(self, array: Array) -> bool:
+        return isinstance(array, torch.nn.Parameter) and not array.requires_grad
+
+    def put(self, leaf: Leaf) -> Array:
+        return arrays.put(leaf, self._device_at(leaf.place))
+
+    def move(self, array: Array, place: Place) -> Array:
+        target = self._device_at(place)
+        return array if array.device == target else _Move.apply(array, target)
+
+    def device_of(self, array: Array) -> Any:
+        return array.device
+
+    def _device_at(self, place: Place) -> Any:
+        return sim.HOST if place == "host" else self.accelerator
+
+    def repeatable_vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
+        return self.vjp(f, primals, retain=True)
+
+    def vjp(
+        self, f: FlatFunction, primals: Arrays, retain: bool = False
+    ) -> tuple[Arrays, Pullback]:
+        with self._around_pass():
+            outputs, pull = transforms.vjp(f, primals, retain=retain)
+
+        def pullback(cotangents: Cotangents) -> Cotangents:
+            with self._around_pass(), rules.watching_cpp_rules(outputs):
+                return pull(cotangents)
+
+        return outputs, pullback
+
+    @contextmanager
+    def _around_pass(self) -> Iterator[None]:
+        # The host has no guards to install, but a rule's shape and dtype matter there too.
+        with (
+            hooks.on_rules if self.device == "cpu" and listeners() else nullcontext(),
+            hooks.on_cotangents if notes_rule_writes() else nullcontext(),
+            sim.within_limits() if self.device == "sim" else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def undifferentiated(self, varying: Arrays, *, inference: bool) -> Iterator[None]:
+        with trainable(varying), torch.set_grad_enabled(not inference):
+            yield
+
+    def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
+        return list(_CustomVjp.apply(forward, backward, *inputs))
+
+    def compile(self, f: FlatFunction) -> FlatFunction:
+        return compiled_on_host(f, self) if self.device == "sim" else compiled(f)
+
+    @contextmanager
+    def evaluating(self, seed: int, *, wide: bool) -> Iterator[None]:
+        # The default dtype does not follow `wide`: torch needs no switch for 64 bits, and an int64
+        # index beside float32 data must not change what `torch.zeros` means to the user's code.
+        with (
+            settings.controlled(seed, self.accelerator),
+            sim.autocast_queries if self.device == "sim" else nullcontext(),
+        ):
+            yield
+
+    def hooks(self) -> AbstractContextManager[None]:
+        return hooks.on_device(self.accelerator)
+
+    def canaries(self) -> Iterator[Canary]:
+        return canaries.canaries(self.accelerator)
+
+    def responsible(self) -> tuple[Site | None, Phase | None]:
+        return origins.responsible()[0], origins.current_phase()
+
+    def synchronize(self, arrays: Cotangents = ()) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize(self.accelerator)
+
+    def operations_run(self) -> int | None:
+        return sim.Kernel.launches if self.device == "sim" else None
+
+    def release_memory(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
+        if not isinstance(error, RuntimeError | TypeError | ValueError | BufferError):
+            return None
+        if MIXED_DEVICES.search(str(error)):
+            return "device"
+        return "host_read" if REFUSED_READ.search(str(error)) else None
+
+
+class _CustomVjp(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(forward: FlatFunction, _: FlatRule, *inputs: Array) -> tuple[Array, ...]:
+        # torch will not save an input that is also an output.
+        return tuple(
+            output.view_as(output) if any(output is x for x in inputs) else output
+            for output in forward(inputs)
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Arrays) -> None:
+        ctx.rule = inputs[1]
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> Cotangents:
+        return None, None, *ctx.rule(cotangents, ctx.saved_tensors)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Array) -> None:
+        raise Unsupported("a custom_vjp function has no forward-mode rule")
+
+
+class _Move(torch.autograd.Function):  # type: ignore[misc]
+    """A deliberate `Tensor.to(device)`: neither it nor any derivative of it is a guard event."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Array, device: Any) -> Array:
+        with quiet():
+            return tensor.to(device, copy=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Array, Any], output: Array) -> None:
+        ctx.source, ctx.target = inputs[0].device, inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> tuple[Array, None]:
+        return _Move.apply(cotangent, ctx.source), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Array, _: None) -> Array:
+        return _Move.apply(tangent, ctx.target)

@@ -39,7 +39,7 @@ DisableTorchFunctionSubclass = _bind("_C.DisableTorchFunctionSubclass")
 disabled_torch_function = _bind("_C._disabled_torch_function_impl")
 TorchDispatchMode = _bind("utils._python_dispatch.TorchDispatchMode")
 schema_of, redispatcher_of = _attribute("_schema"), _attribute("_handle.redispatch_boxed")
-OPERATOR_MODULE, OPERATOR_CALLABLE = _bind("_ops").__name__, "_op"
+OPS_MODULE, OPERATOR_CALLABLE = _bind("_ops").__name__, "_op"
 
 # Tensors, storages and modules
 is_zero_tensor = _bind("Tensor._is_zerotensor")
@@ -47,15 +47,12 @@ make_wrapper_subclass = _bind("Tensor._make_wrapper_subclass")
 set_conj, set_neg = _bind("_C._set_conj"), _bind("_C._set_neg")
 storage_from_pointer = _bind("_C._construct_storage_from_data_pointer")
 version_of, address_of = _attribute("_version"), _attribute("_cdata")
-hooks_of, post_accumulate_hooks_of = map(
-    _attribute, ("_backward_hooks", "_post_accumulate_grad_hooks")
-)
+hooks_of = _attribute("_backward_hooks")
+post_accumulate_hooks_of = _attribute("_post_accumulate_grad_hooks")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 parameters_of, buffers_of, cpp_module_of = map(_attribute, (*MODULE_TABLES[:2], "_c"))
-FUSED_DEVICES = (
-    sys.modules[torch.optim.Optimizer.__module__],
-    "_get_fused_kernels_supported_devices",
-)
+_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
+FUSED_DEVICES = _OPTIMIZER, "_get_fused_kernels_supported_devices"
 PREPARE_PROFILER = torch.autograd.profiler, "_prepare_profiler"
 
 # Autograd
@@ -69,17 +66,14 @@ forward_ad_level = functools.partial(_bind, "autograd.forward_ad._current_level"
 function_of, sequence_number_of = _attribute("_forward_cls"), _attribute("_sequence_nr")
 input_metadata_of = _attribute("_input_metadata")
 input_spec_of = _attribute("_pt_metadata.input_spec")  # of an operator that takes lists
-tree_leaves, tree_unflatten = map(
-    _bind, ("utils._pytree.tree_leaves", "utils._pytree.tree_unflatten")
-)
+tree_leaves = _bind("utils._pytree.tree_leaves")
+tree_unflatten = _bind("utils._pytree.tree_unflatten")
 
 # torch.func
 transforms_are_active = _bind("_C._are_functorch_transforms_active")
 is_transform_wrapper = _bind("_C._functorch.is_functorch_wrapped_tensor")
-is_batched, unwrapped = (
-    _bind("_C._functorch.is_batchedtensor"),
-    _bind("_C._functorch.get_unwrapped"),
-)
+is_batched = _bind("_C._functorch.is_batchedtensor")
+unwrapped = _bind("_C._functorch.get_unwrapped")
 wrap_for_grad = _bind("_functorch.autograd_function.generate_single_level_function")
 wrap_for_vmap = _bind("_functorch.autograd_function.vmapify_autograd_function")
 
@@ -134,7 +128,7 @@ def unwrap_function(function: Any) -> Any:
     """Return the autograd Function inside the wrappers that `torch.func`'s transforms add."""
     if getattr(function.backward, "__module__", None) != wrap_for_grad.__module__:
         return function
-    inner = _closure(function.backward).get("autograd_function")
+    inner = inspect.getclosurevars(function.backward).nonlocals.get("autograd_function")
     return unwrap_function(inner) if inner else function
 
 
@@ -145,11 +139,7 @@ def registered_backward(function: Any) -> tuple[Any, Any, bool] | None:
     """
     if not function.__name__.startswith("GeneratedBackwardFor_"):
         return None
-    closure = _closure(function.backward)
+    closure = inspect.getclosurevars(function.backward).nonlocals
     if inner := closure.get("orig_backward"):
-        closure = _closure(inner)
+        closure = inspect.getclosurevars(inner).nonlocals
     return closure["op"], required(closure["info"], "_backward_fn"), bool(inner)
-
-
-def _closure(function: Any) -> Any:
-    return inspect.getclosurevars(function).nonlocals

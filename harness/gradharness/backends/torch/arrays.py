@@ -45,7 +45,7 @@ def view_of(array: Array) -> View:
     return View(min(offset, ALIGNED + offset % ALIGNED), array.is_conj())
 
 
-def oddity(array: Array) -> str | None:
+def unsupported_reason(array: Array) -> str | None:
     kind = type(array)
     if unreadable := _unreadable(array):
         return unreadable

@@ -18,9 +18,10 @@ def compiled(f: FlatFunction) -> FlatFunction:
     # After a few versions of one function the compiler gives up and silently runs it eagerly.
     torch.compiler.reset()
     # These are ours, and not worth tracing.
-    for helper in (flatten, Flat.rebuild, backend_for, TorchDialect.dress):
+    for helper in (flatten, Flat.rebuild, backend_for, TorchDialect.copy_tensor_metadata):
         vars(_private.untraced(helper))[_private.COMPILER_DISABLED] = True
-    optimised, before = torch.compile(lambda arrays: list(f(arrays)), dynamic=False), _graph_count()
+    optimised = torch.compile(lambda arrays: list(f(arrays)), dynamic=False)
+    graphs_before = _private.compiler_counters()["stats"]["unique_graphs"]
 
     def run(arrays: Arrays) -> Arrays:
         try:
@@ -32,15 +33,11 @@ def compiled(f: FlatFunction) -> FlatFunction:
             if NO_COMPILER in str(error):
                 raise Unsupported("torch.compile needs a C++ compiler, and found none") from error
             raise
-        if _graph_count() == before:
+        if _private.compiler_counters()["stats"]["unique_graphs"] == graphs_before:
             raise Unsupported("torch.compile found nothing that it could compile, and ran eagerly")
         return outputs
 
     return run
-
-
-def _graph_count() -> int:
-    return int(_private.compiler_counters()["stats"]["unique_graphs"])
 
 
 def compiled_on_host(f: FlatFunction, simulated: Backend) -> FlatFunction:

@@ -4,7 +4,7 @@ import copy
 import functools
 import types
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from gradharness.backends.protocol import Arrays
 from gradharness.backends.torch import _private
-from gradharness.backends.torch.arrays import oddity
+from gradharness.backends.torch.arrays import unsupported_reason
 from gradharness.core.results import Remark
 from gradharness.core.trees import Array, Node, attributes, open_node
 from gradharness.hooking.recorder import report_rule
@@ -35,11 +36,11 @@ class TorchDialect:
     def open(self, value: object) -> Node | None:
         return _open_module(value) if isinstance(value, torch.nn.Module) else None
 
-    def is_dressed(self, array: Array) -> bool:
+    def has_tensor_metadata(self, array: Array) -> bool:
         return type(array) is not torch.Tensor or bool(vars(array)) or _has_hooks(array)
 
-    def dress(self, originals: Sequence[Array], new: Sequence[Array], *, hooks: bool) -> None:
-        _Copier(originals, new).copy_metadata(hooks=hooks)
+    def copy_tensor_metadata(self, old: Arrays, new: Arrays, *, hooks: bool) -> None:
+        _Copier(old, new).copy_metadata(hooks=hooks)
 
 
 def _open_module(module: Any) -> Node:
@@ -52,7 +53,7 @@ def _open_module(module: Any) -> Node:
 
     helpers = functools.cache(lambda: _helpers(module))
 
-    def rebuild(new: Sequence[Array]) -> Any:
+    def rebuild(new: Arrays) -> Any:
         # By name, since a reset through a global registry rebinds the original's buffers.
         current = tensors | dict(module.named_buffers()) if buffers else tensors
         copier = _Copier([current[name] for name in tensors], new, helpers())
@@ -96,7 +97,7 @@ def _children(value: Any) -> Iterable[Any]:
 
 
 @contextmanager
-def trainable(replacements: Sequence[Array]) -> Iterator[None]:
+def trainable(replacements: Arrays) -> Iterator[None]:
     """Keep `requires_grad` on these parameters in a plain call, since code selects them by it."""
     token = _trainable.set({id(tensor) for tensor in replacements})
     try:
@@ -123,7 +124,7 @@ class _Copier:
     A deep copy would be slow, and would leave closures pointing at the user's own parameters.
     """
 
-    def __init__(self, old: Sequence[Array], new: Sequence[Array], helpers: Collection[int] = ()):
+    def __init__(self, old: Arrays, new: Arrays, helpers: Collection[int] = ()) -> None:
         """`helpers` are the ids of the plain objects that refer to either."""
         self._helpers = helpers
         self._pairs = list(zip(old, new, strict=True))
@@ -137,7 +138,7 @@ class _Copier:
         for old, new in self._pairs:
             if new is old:
                 continue
-            if type(new) is torch.Tensor and type(old) is not torch.Tensor and not oddity(old):
+            if type(new) is torch.Tensor is not type(old) and not unsupported_reason(old):
                 new.__class__ = type(old)
             vars(new).update(self.copy(vars(old)))
             if id(new) in _trainable.get() and isinstance(old, torch.nn.Parameter):

@@ -24,7 +24,8 @@ from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import listeners
 
-_unsafe_view = _private.operator("_unsafe_view")
+# It gives a tensor over the same memory, which autograd does not track as a view.
+_alias = _private.operator("_unsafe_view")
 _being_differentiated: ContextVar[bool] = ContextVar("being_differentiated", default=False)
 
 
@@ -147,8 +148,8 @@ class _Arguments:
 
     def __init__(self, primals: Arrays, *, as_leaves: bool) -> None:
         self._primals = primals
-        self._leaves = [_alias(primal).requires_grad_() for primal in primals]
-        self._tensors = self._leaves if as_leaves else [_alias(leaf) for leaf in self._leaves]
+        self._leaves = [_alias(x, x.shape).requires_grad_() for x in primals]
+        self._tensors = self._leaves if as_leaves else [_alias(x, x.shape) for x in self._leaves]
         self._metadata = [_metadata(tensor) for tensor in self._tensors]
         self._edges = tuple(get_gradient_edge(tensor) for tensor in self._tensors)
 
@@ -197,11 +198,6 @@ class _Arguments:
             )
         self.write_back()
         return list(gradients)
-
-
-def _alias(tensor: Array) -> Array:
-    """Return a tensor over the same memory that autograd does not track as a view."""
-    return _unsafe_view(tensor, tensor.shape)
 
 
 def _metadata(tensor: Array) -> Hashable:

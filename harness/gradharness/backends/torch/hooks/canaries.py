@@ -38,15 +38,11 @@ def _canary(name: str, trips: Iterator[bool]) -> Canary:
     """
     fired: list[bool] = []
 
-    def run() -> None:
-        with isolated(Recorder()), hooks.on_rules:
-            fired.extend(trips)
+    def trip() -> None:
+        with hooks.on_rules, ThreadPoolExecutor(1) as pool:
+            pool.submit(_recorded, fired.extend, trips).result()
 
-    def run_in_new_thread() -> None:
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(run).result()
-
-    return Canary(name, run_in_new_thread, lambda _: set(fired) == {True})
+    return Canary(name, trip, lambda _: set(fired) == {True})
 
 
 def _recorded(call: Callable[..., object], *args: object) -> Recorder:

@@ -153,9 +153,8 @@ def _holds_elements(tensor: Array) -> bool:
 
 def _is_one_element(tensor: Array, index: Any) -> bool:
     parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not ...]
-    return (
-        0 < len(parts) == tensor.ndim and all(map(_is_integer, parts)) and _holds_elements(tensor)
-    )
+    all_integers = 0 < len(parts) == tensor.ndim and all(map(_is_integer, parts))
+    return all_integers and _holds_elements(tensor)
 
 
 def _is_integer(part: Any) -> bool:
@@ -172,9 +171,7 @@ def _report(operation: str) -> None:
 def _report_operator(operation: str) -> None:
     """Report only direct calls: traced graphs and `__torch_dispatch__` replay torch's own too."""
     caller: Any = sys._getframe(2)
-    while (
-        module := caller.f_globals.get("__name__")
-    ) == _private.OPERATOR_MODULE and caller.f_back:
+    while (module := caller.f_globals.get("__name__")) == _private.OPS_MODULE and caller.f_back:
         caller = caller.f_back
     code = caller.f_code
     if module is None or code.co_name == "__torch_dispatch__":

@@ -55,7 +55,7 @@ def _inspecting(apply: Function) -> Function:
             recorder.report_rule_site(rule.site)
             if rule.operator and any(is_simulated(g.device) for g in tensors):
                 note_other_kernel(rule.operator)  # Its forward pass may have bypassed sim.
-            _note_writes_to_context(rule, before, _versions(node))
+            _note_writes_to_context(rule.name, before, _versions(node))
             _inspect(rule, node, returned if isinstance(returned, tuple) else (returned,))
         return returned
 
@@ -107,14 +107,12 @@ def _of_operator(node: Any, op: Any, backward: Any, flattens_lists: bool) -> _Ru
     return _Rule(f"the backward of {op.name()}", site, names, op)
 
 
-def _note_writes_to_context(rule: _Rule, before: dict[str, int], after: dict[str, int]) -> None:
+def _note_writes_to_context(rule: str, before: dict[str, int], after: dict[str, int]) -> None:
     """Report a changed attribute of `ctx`. It is only a note, since it may be scratch space."""
     for name, version in after.items():
         if before.get(name, version) != version:
-            harm = "which a second backward pass would start from"
-            recorder.report_rule(
-                Remark("structure", "note", f"{rule.name} writes to ctx.{name}, {harm}")
-            )
+            note = f"{rule} writes to ctx.{name}, which a second backward pass would start from"
+            recorder.report_rule(Remark("structure", "note", note))
 
 
 def _inspect(rule: _Rule, node: Any, returned: tuple[Any, ...]) -> None:

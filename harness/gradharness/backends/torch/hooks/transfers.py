@@ -1,11 +1,11 @@
 """The operators whose CUDA kernels copy between host and device, and when they do.
 
 On `cuda` most would be caught anyway, by the `item`, `nonzero` or `copy_` inside them. On `sim`,
-where a CPU kernel runs instead, this table is all there is. It was measured with the driver on
+where a CPU kernel runs instead, only this table finds them. It was measured with the driver on
 torch's operator samples, and `tests/backends/torch/test_opinfo.py` compares it with a GPU.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -20,7 +20,7 @@ class Transfer(NamedTuple):
     note: bool = False
 
 
-Rule: TypeAlias = Callable[..., Iterator[Transfer]]  # takes the operator's arguments
+Rule: TypeAlias = Callable[..., Iterable[Transfer]]  # takes the operator's arguments
 
 
 def _copy(target: Array, source: Any, *_: Any) -> Iterator[Transfer]:
@@ -53,16 +53,9 @@ def _index_put(
         yield from _index(tensor, indices)
 
 
-def _rule(transfer: Transfer, when: Callable[..., Any] = lambda *_, **__: True) -> Rule:
-    def rule(*args: Any, **kwargs: Any) -> Iterator[Transfer]:
-        if when(*args, **kwargs):
-            yield transfer
-
-    return rule
-
-
 def _reads(operation: str, when: Callable[..., Any] = lambda *_, **__: True) -> Rule:
-    return _rule(Transfer("host_read", operation), when)
+    read = Transfer("host_read", operation)
+    return lambda *args, **kwargs: [read] if when(*args, **kwargs) else []
 
 
 def _not_empty(tensor: Array, *_: Any, **__: Any) -> bool:
@@ -118,7 +111,7 @@ RULES: dict[str, Rule] = {
         "segment_reduce()",
         lambda *_, lengths=None, unsafe=False, **__: lengths is not None and not unsafe,
     ),
-    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), _rule(_LENGTHS)),
+    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), lambda *_, **__: [_LENGTHS]),
     # Algorithms that the host controls
     "isin.Tensor_Tensor": _reads("isin()", _calls_unique),
     "mode": _reads("mode()", lambda x, dim=-1, *_: x.ndim and x.shape[dim] > 2048),
@@ -129,7 +122,7 @@ RULES: dict[str, Rule] = {
             *(["cholesky"] if hasattr(torch.ops.aten, "cholesky") else []),  # gone by torch 2.16
             *("linalg_ldl_factor_ex", "linalg_ldl_solve", "linalg_pinv.atol_rtol_tensor"),
         ),
-        _rule(_STATUS),
+        lambda *_, **__: [_STATUS],
     ),
 }
 

@@ -8,15 +8,8 @@ import torch
 
 from gradharness.backends.torch import _private
 from gradharness.backends.torch._private import operator
-from gradharness.backends.torch.sim import limits
-from gradharness.backends.torch.sim.memory import (
-    CPU_KEY,
-    DEVICE,
-    HOST,
-    on_device,
-    on_host,
-    point_at,
-)
+from gradharness.backends.torch.sim import limits, memory
+from gradharness.backends.torch.sim.memory import CPU_KEY, DEVICE, HOST, on_device, on_host
 from gradharness.backends.torch.sim.strictness import Strictness
 from gradharness.core.trees import Array
 
@@ -94,9 +87,7 @@ class Kernel:
         except RuntimeError as error:
             limits.refuse_if_limit(error)
             raise
-        if leaves_device:
-            return result
-        return operands.mutated_to_device(result) if self._writes else operands.to_device(result)
+        return result if leaves_device else operands.to_device(result, self._writes)
 
 
 class _Operands:
@@ -127,30 +118,25 @@ class _Operands:
             self.any_number = True
         return value
 
-    def to_device(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided or value.is_quantized or value.is_nested:
-                limits.refuse_layout()
-            return on_device(value, self._storage_over(value))
+    def to_device(self, value: Any, writes: bool) -> Any:
+        """Convert a result. An operator that `writes` may return an argument, perhaps resized."""
         if type(value) in (list, tuple):
-            return type(value)(map(self.to_device, value))
-        return value
-
-    def mutated_to_device(self, value: Any) -> Any:
-        """Convert the result of an operator that may return an argument, perhaps resized."""
-        if type(value) in (list, tuple):
-            return type(value)(map(self.mutated_to_device, value))
-        for tensor, host in self.pairs:
+            return type(value)(self.to_device(item, writes) for item in value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        for tensor, host in self.pairs if writes else ():
             if host is value:
-                point_at(tensor, host, self._storage_over(host))
+                memory.point_at(tensor, host, self._storage_over(host))
                 return tensor
-        return self.to_device(value)
+        if value.layout != torch.strided or value.is_quantized or value.is_nested:
+            limits.refuse_layout()
+        return on_device(value, self._storage_over(value))
 
     def _storage_over(self, result: Array) -> Any:
         """Return the storage of the argument that `result` is a view of, if it is one."""
-        memory = result.untyped_storage()
+        storage = result.untyped_storage()
         for tensor, host in self.pairs:
-            if host.untyped_storage() is memory:
+            if host.untyped_storage() is storage:
                 return tensor.untyped_storage()
         return None
 

@@ -61,9 +61,7 @@ def _refusing_autocast(enter: Function) -> Function:
         if self.device == "cuda":
             if getattr(self, "requested_by_user", _private.autocast_is_enabled(self)):
                 refuse("has no autocast")
-            if not hasattr(
-                self, "requested_by_user"
-            ):  # It was made before the device was registered.
+            if not hasattr(self, "requested_by_user"):  # It is older than the device.
                 report_rule(_NO_EFFECT)
         return enter(self)
 

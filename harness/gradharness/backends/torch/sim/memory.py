@@ -34,9 +34,8 @@ def on_host(tensor: Array) -> Array:
     except AttributeError:  # C++ has made a storage of its own around our pointer.
         memory = _private.storage_from_pointer(storage.data_ptr(), HOST, storage.nbytes())
     host = _empty(tensor.dtype).new()
-    return _with_flags(
-        host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride()), tensor
-    )
+    host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _with_flags(host, tensor)
 
 
 def on_device(host: Array, storage: Any = None) -> Array:
