@@ -27,12 +27,13 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape)
 
 
-def solve(backend, f, *leaves, reference=None, **policy):
+def solve(backend, f, *leaves, reference=None, drawn=False, **policy):
     """Run `f` as a case would be run. `leaves` may be plain values, for one float32 leaf."""
     leaves = [x if isinstance(x, Leaf) else leaf(x) for x in leaves]
     subject = Function(backend, lambda arrays: f(*arrays))
     truth = subject if reference is None else replace(subject, call=lambda a: reference(*a))
-    return run(Problem(subject, truth, leaves, Policy(**policy)))
+    policy = Policy(**policy)
+    return run(Problem(subject, truth, leaves, policy.for_fuzzing() if drawn else policy))
 
 
 def with_rule(forward, rule):

@@ -61,7 +61,7 @@ def test_two_calls_may_draw_other_random_numbers(backend_on, torch):
     [
         (lambda ctx, g: ctx.slope * g, "passed", ""),
         (lambda ctx, g: ctx.slope.mul_(g).clone(), "failed", "in a second backward pass"),
-        (lambda ctx, g: vars(ctx).pop("slope") * g, "passed", "one graph raises KeyError"),
+        (lambda ctx, g: vars(ctx).pop("slope") * g, "passed", "one graph f raises KeyError"),
     ],
 )
 def test_a_second_pass_over_one_graph(backend_on, torch, use, status, remark):

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from gradharness.oracle.coordinates import Coordinates
-from gradharness.oracle.surface import random_direction
+from gradharness.oracle.coordinates import Coordinates, random_direction
 from tests.checks.numeric import leaf, normal
 
 

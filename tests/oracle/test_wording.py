@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gradharness.oracle.rounding import mismatch
+from gradharness.oracle.comparison import mismatch
 from gradharness.oracle.wording import describe, error_map
 from tests.checks.numeric import normal
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, get_args
 
-import numpy as np
-
 from gradharness.core.dtypes import is_inexact
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CHECK_NAMES, DEVICE_CHOICES, OPT_IN, CheckName, Domain
+from gradharness.oracle.coordinates import is_symmetric
 from gradharness.oracle.thresholds import Tolerance
 from gradharness.run.allowances import read_allowances
 from gradharness.run.problem import Policy
@@ -112,10 +111,7 @@ def _lies_in(leaf: Leaf, domain: Domain) -> bool:
     matrix = leaf.value
     if matrix.ndim < 2 or domain in ("lower", "upper"):
         return matrix.ndim >= 2  # The other triangle is held as it is, whatever it holds.
-    slack = 1e-4 * np.abs(matrix).max(initial=0)
-    return matrix.shape == matrix.mT.shape and any(
-        np.allclose(matrix, mirror, rtol=0, atol=slack) for mirror in (matrix.mT, matrix.mT.conj())
-    )
+    return is_symmetric(matrix, conjugate=False) or is_symmetric(matrix, conjugate=True)
 
 
 def _under(keyword: str, name: str, leaves: Sequence[Leaf]) -> list[Leaf]:

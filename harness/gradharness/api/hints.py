@@ -39,7 +39,7 @@ def on_failures(result: Result, call: Call, args: tuple[Any, ...]) -> Iterator[R
     for symptom, way_out in _WAYS_OUT.items():
         if re.search(symptom, found.message):
             yield Remark(found.check, "note", way_out)
-    is_a_misfit = found.message.startswith(("TypeError", "AttributeError"))
+    is_a_misfit = found.exception in ("TypeError", "AttributeError")
     if is_a_misfit and len(args) == 1 and type(args[0]) is tuple:
         yield Remark(
             found.check,

@@ -1,34 +1,78 @@
-"""The one runner: a `Problem` goes in, a `Result` comes out. It knows nothing of pytest."""
+"""The table of checks, and the loop that turns a `Problem` into a `Result`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
-from gradharness.checks import CHECKS
-from gradharness.checks.errors import as_finding
+import numpy as np
+
+from gradharness.checks import errors, variants
+from gradharness.checks.derivatives.finite import finite
+from gradharness.checks.derivatives.forward_mode import forward_mode
+from gradharness.checks.derivatives.gradient import gradient
+from gradharness.checks.derivatives.second_order import second_order
+from gradharness.checks.derivatives.value import value
+from gradharness.checks.guarded.mutation import mutation
+from gradharness.checks.guarded.recorded import gradient_space, guard_events
+from gradharness.checks.guarded.scaling import scaling
+from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.core.errors import Unsupported
 from gradharness.core.names import CHECK_NAMES, OPT_IN, CheckName
-from gradharness.core.results import ArrayInfo, Finding, LeafReport, Outcome, Remark, Result, Status
+from gradharness.core.results import (
+    ArrayInfo,
+    Finding,
+    LeafReport,
+    Outcome,
+    Remark,
+    Report,
+    Result,
+    Status,
+)
 from gradharness.run.allowances import tally
 from gradharness.run.observe import Observation, RunFailed
 from gradharness.run.problem import Problem
 from gradharness.run.trial import Trial
 
+CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
+    "error": partial(errors.raised, "error"),
+    "device": partial(gradient_space, "device"),
+    "shape": partial(gradient_space, "shape"),
+    "dtype": partial(gradient_space, "dtype"),
+    "structure": partial(gradient_space, "structure"),
+    "scalar_index": partial(guard_events, "scalar_index"),
+    "host_read": partial(guard_events, "host_read"),
+    "transfer": partial(guard_events, "transfer"),
+    "scaling": scaling,
+    "value": value,
+    "finite": finite,
+    "gradient": gradient,
+    "mutation": mutation,
+    "layout": variants.layout,
+    "repeatable": variants.repeatable,
+    "forward_mode": forward_mode,
+    "second_order": second_order,
+    "compiled": partial(variants.check_variants, "compiled"),
+    "batched": partial(variants.check_variants, "batched"),
+}
+
 
 def run(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
-    """Run the problem's checks. `only` narrows them, though never so as to hide an `error`."""
+    """Run the problem's checks. `only` narrows them, though never so as to hide an exception."""
     backend, policy = problem.subject.backend, problem.policy
     try:
-        trial = Trial.of(problem)
+        trial = NumericTrial(problem)
     except Unsupported as limit:
         return Result(
             backend=backend.name, device=backend.device, outcome="skipped", reason=str(limit)
         )
+
     finished = isinstance(trial.outcome, Observation)
-    reports = {
-        name: _reports(name, trial)
-        for name in CHECKS
-        if (name in only or not finished) and (name in policy.checks or name not in OPT_IN)
-    }
+    with np.errstate(all="ignore"):  # NaN and overflow are everyday values here.
+        reports = {
+            name: _reports(name, trial)
+            for name in CHECKS
+            if (name in only or not finished) and (name in policy.checks or name not in OPT_IN)
+        }
     checks = {name: _status(said) for name, said in reports.items()}
     everything = [report for said in reports.values() for report in said]
     remarks = [report for report in everything if isinstance(report, Remark)]
@@ -46,10 +90,10 @@ def run(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
     )
 
 
-def _reports(name: CheckName, trial: Trial) -> list[Finding | Remark]:
-    if name in trial.problem.policy.skip:
-        return [Remark(name, "skipped", trial.problem.policy.skip[name])]
-    reports: list[Finding | Remark] = []
+def _reports(name: CheckName, trial: NumericTrial) -> list[Report]:
+    if name in trial.policy.skip:
+        return [Remark(name, "skipped", trial.policy.skip[name])]
+    reports: list[Report] = []
     try:
         reports.extend(CHECKS[name](trial))
     except Unsupported as limit:
@@ -58,8 +102,8 @@ def _reports(name: CheckName, trial: Trial) -> list[Finding | Remark]:
         if failure is trial.outcome:
             reports.append(Remark(name, "skipped", f"the {failure.phase} pass did not finish"))
         else:
-            reports.append(as_finding(name, failure, trial))
-    if name == "gradient" and not trial.problem.policy.drawn:
+            reports.append(errors.as_finding(name, failure, trial))
+    if name == "gradient" and not trial.policy.excuse_singular_points:
         # Any other check may have nothing to do, but without this one nothing is verified.
         return [
             replace(r, status="inconclusive")
@@ -70,7 +114,7 @@ def _reports(name: CheckName, trial: Trial) -> list[Finding | Remark]:
     return reports
 
 
-def _status(reports: Sequence[Finding | Remark]) -> Status:
+def _status(reports: Sequence[Report]) -> Status:
     said = {report.status if isinstance(report, Remark) else "failed" for report in reports}
     gravest_first: tuple[Status, ...] = ("failed", "inconclusive", "skipped", "not_applicable")
     return next((status for status in gravest_first if status in said), "passed")
@@ -86,10 +130,8 @@ def _leaf_reports(trial: Trial) -> list[LeafReport]:
     if isinstance(trial.outcome, RunFailed):
         devices = {"host": "cpu", "device": trial.backend.device}
         return [
-            LeafReport(
-                leaf.path, ArrayInfo(leaf.value.shape, leaf.dtype, devices[leaf.place]), None
-            )
-            for leaf in trial.problem.leaves
+            LeafReport(x.path, ArrayInfo(x.value.shape, x.dtype, devices[x.place]), None)
+            for x in trial.problem.leaves
         ]
     gradients = trial.outcome.gradients
     return [

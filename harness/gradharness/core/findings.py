@@ -13,15 +13,19 @@ from gradharness.core.source_lines import Site
 def finding(
     check: CheckName, phase: Phase, message: str, site: Site | None, **details: Any
 ) -> Finding:
-    if site is None:
-        return Finding(check, phase, message, **details)
+    found = Finding(check, phase, message, **details)
+    return found if site is None else located(found, site)
+
+
+def located(found: Finding, site: Site) -> Finding:
+    """Return the finding at this line, with the line's source text."""
     text = linecache.getline(site.file, site.line).strip() or None
-    return Finding(check, phase, message, site.file, site.line, text, **details)
+    return replace(found, file=site.file, line=site.line, text=text)
 
 
-def introduced(how: str, found: Finding) -> Finding:
-    """`how` says what was different about the run that it comes from."""
-    return replace(found, message=f"{how} {found.message}")
+def introduced(label: str, found: Finding) -> Finding:
+    """Prefix the message with a label that says how the finding's run was different."""
+    return replace(found, message=f"{label} {found.message}")
 
 
 def fault_of(error: BaseException) -> Fault:
@@ -41,7 +45,7 @@ def unaudited(reason: str) -> Remark:
 def error_result(
     backend: str, device: str, message: str, site: Site | None, fault: Fault = "code"
 ) -> Result:
-    """For an item or a draw that ended before its checks could run."""
+    """Return the result of an item or a draw that ended before its checks could run."""
     found = finding("error", "forward", message, site, fault=fault)
     return Result(
         backend=backend,

@@ -71,6 +71,7 @@ class Finding:
     error_map: ErrorMap | None = None
     growth: Growth | None = None
     fault: Fault = "code"
+    exception: str | None = None  # the name of its class, if the code raised
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,10 @@ class Remark:
     check: CheckName
     status: Literal["note", "inconclusive", "not_applicable", "skipped"]
     message: str
-    topic: Literal["unaudited", "kink"] | None = None  # for the remarks that code looks for
+    topic: Literal["unaudited"] | None = None  # for the remarks that code looks for
+
+
+Report: TypeAlias = Finding | Remark  # what a check yields
 
 
 @dataclass(frozen=True)

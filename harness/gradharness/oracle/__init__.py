@@ -1,7 +1,9 @@
-"""Deciding what is right from values alone. It needs NumPy only, and knows no autodiff.
+"""Deciding what is right from values alone, with NumPy and no autodiff.
 
-`coordinates` turns leaves into one real vector, and `surface` takes slopes with error bars along
-directions in it. `verify` holds a `claim` to those slopes, in `rounds`; `locate` and `survey` find
-where it is wrong. `comparison` holds one array to another, allowing for what `rounding` measures;
-`bias` sharpens that in 16 bits, and `wording` says how they differ.
+Along a direction: `coordinates` turns leaves into one real vector, `slopes` takes finite
+differences with error bars, `verify` holds a gradient to them, and `locate` and `survey` find the
+wrong elements.
+
+Element by element: `comparison` holds one array to another, allowing for the rounding error that
+`rounding` measures. `wording` describes a mismatch, and `thresholds` holds the limits of both.
 """

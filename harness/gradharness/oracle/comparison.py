@@ -1,173 +1,251 @@
 """Comparing two computations of the same arrays, element by element.
 
-Most pairs agree to a few units in the last place. For one that does not, the allowance is widened
-by what rounding is measured to do to each element, so that no tolerance has to be guessed.
+Most pairs agree to a few units in the last place. For a pair that does not, the allowance is
+widened by the rounding error that is measured for each element, so no tolerance is guessed.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradharness.core.dtypes import HostArray
-from gradharness.oracle.bias import biases
-from gradharness.oracle.rounding import (
-    Mismatch,
-    Probe,
-    Values,
-    magnitude,
-    mismatch,
-    ulps,
-    underflow,
+from gradharness.oracle import thresholds
+from gradharness.oracle.rounding import RoundingProbe, Values, magnitude
+from gradharness.oracle.thresholds import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    TF32,
+    VANISHING,
+    Tolerance,
+    gross_rtol,
+    rounding_rtol,
 )
-from gradharness.oracle.surface import BFLOAT16, FLOAT32, FLOAT64, TF32
-from gradharness.oracle.thresholds import Tolerance
 
-_SATURATED = 3e-8  # 1 - tanh(x) ** 2 is zero in float32, and too small for float64 to show noise.
-_LOST = 1e-2  # of the largest element
-_VANISHING = 1e-6  # Beside a narrower dtype's rounding, what is this small is float64's zero.
+# What the right-hand side is: another run's result, a verified one, or a literal from `expect`,
+# which is meant for this very point even if that is on a kink.
+Against: TypeAlias = Literal["run", "verified", "literal"]
 
 
 @dataclass(frozen=True)
 class Standard:
-    """What two arrays are held to."""
+    """How closely two arrays must agree."""
 
-    precision: float
+    epsilon: float  # of the dtype
     tolerance: Tolerance
-    probe: Probe | None = None
-    coarsest: float = 0.0  # a precision that arithmetic may fall to, if it is seen to
-    known: float = 0.0  # one that it is known to fall to
-    # Whether the very code that gave `found` is right in float64.
-    right_in_float64: Callable[[], bool] = bool
-    literal: bool = False  # `right` is meant for this very point, even if that is on a kink
-    firm: bool = False  # `right` is the truth at the user's own point: a given `rtol` must hold
+    probe: RoundingProbe | None = None
+    against: Against = "run"
+    loose: bool = False  # whether measured rounding is allowed beyond a given `rtol`, and bias too
+    known_epsilon: float = 0.0  # a coarser one that the computation is known to work in
+    coarsest_epsilon: float = 0.0  # the coarsest that it may be found to work in
+    right_in_float64: Callable[[], bool] = bool  # whether the code that gave `found` is
+
+    @property
+    def is_strict(self) -> bool:
+        return self.against != "run" and not self.loose
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    path: str
+    found: HostArray
+    right: HostArray
+    allowed: HostArray
+    excess: HostArray  # the error as a multiple of what is allowed; NaN where it was not measured
 
 
 class Comparison(NamedTuple):
     mismatches: list[Mismatch]
-    precision: float  # that the computation was found to work in
-    looseness: float  # the largest error that was let pass, relative to the largest element
-    lost: bool = False  # whether that is too much to verify anything, and conditioning is no excuse
+    epsilon: float  # that the computation was found to work in
+    excused: float  # the largest error that was let pass, relative to the largest element
+    digits_lost: bool = False  # whether that is too much, and conditioning does not explain it
 
 
 def compare(found: Values, right: Values, standard: Standard) -> Comparison:
-    comparison, precision = _by_element(found, right, standard), standard.precision
-    derived = standard.firm and standard.tolerance == Tolerance() and not standard.literal
-    if comparison.mismatches or precision < TF32 or not derived or standard.probe is None:
+    """Compare element by element, and 16-bit arrays also as a whole."""
+    comparison, epsilon = _by_element(found, right, standard), standard.epsilon
+    derived = standard.against == "verified" and standard.tolerance == Tolerance()
+    if comparison.mismatches or epsilon < TF32 or standard.loose or not derived:
         return comparison
-    if not (biased := list(biases(found, right, standard.probe, precision))):
+    if not standard.probe or not (biased := list(_biases(found, right, standard.probe, epsilon))):
         return comparison
     # Right code can be biased a little, by a constant that is rounded alike at every point.
-    excusable = precision**0.5 if standard.right_in_float64() else 0.0
-    wrong = [bias.mismatch for bias in biased if bias.size > excusable]
-    return Comparison(wrong, precision, max(bias.size for bias in biased), lost=not wrong)
-
-
-def _by_element(found: Values, right: Values, standard: Standard) -> Comparison:
-    precision, tolerance = standard.precision, standard.tolerance
-    allowed = {path: _plain(found[path], right[path], precision, tolerance) for path in right}
-    wrong = _mismatches(found, right, allowed)
-    if not wrong or tolerance.atol is not None or standard.probe is None:
-        return Comparison(wrong, precision, 0.0)
-    largest = max(float(magnitude(array).max(initial=0)) for array in right.values())
-    most = precision**0.5 * (largest or 1) if standard.literal else np.inf
-    firm = standard.firm and tolerance.rtol is not None
-    noise = min(512 * FLOAT64 / precision, 1)  # of float64, as a share of this dtype's
-    excuses = 0
-    for extra, implied in _allowances(found, right, standard, standard.probe, allowed):
-        precision, excuses = implied, excuses + 1
-        for path in (m.path for m in wrong if _inexact(m.right)):
-            more = np.minimum(extra[path], most)
-            if firm:  # Only a zero, of which `rtol` says nothing, is still allowed its rounding.
-                more = more * (magnitude(right[path]) <= noise * more)
-            allowed[path] = allowed[path] + more
-        if not (wrong := _mismatches(found, {m.path: m.right for m in wrong}, allowed)):
-            break
-    error = max(float(_error(found[path], right[path]).max(initial=0)) for path in right)
-    # Where `right` is no more than float64's own rounding, it is a zero, and has no digits to lose.
-    blurred = max(float(np.max(array, initial=0)) for array in allowed.values())
-    looseness = error / largest if largest > blurred * FLOAT64 / standard.precision else 0.0
-    bearable = max(_LOST, 3 * precision**0.5, 2 * (tolerance.rtol or 0))
-    lost = excuses > 1 and bearable < looseness < 1 / _VANISHING  # The first is conditioning.
-    return Comparison(wrong, precision, looseness, lost)
+    excusable = gross_rtol(epsilon) if standard.right_in_float64() else 0.0
+    wrong = [mismatch for size, mismatch in biased if size > excusable]
+    return Comparison(wrong, epsilon, max(size for size, _ in biased), digits_lost=not wrong)
 
 
 def within(found: Values, right: Values, rtol: float, atol: float | None = None) -> bool:
     return not compare(found, right, Standard(FLOAT64, Tolerance(rtol, atol))).mismatches
 
 
-def _plain(found: HostArray, right: HostArray, precision: float, given: Tolerance) -> HostArray:
+def identical(one: Values, other: Values) -> bool:
+    """Return whether the values are equal, NaN included. That is slow, so it is tried second."""
+    return one.keys() == other.keys() and all(
+        np.array_equal(one[path], other[path])
+        or np.array_equal(one[path], other[path], equal_nan=True)
+        for path in one
+    )
+
+
+def same_shapes(one: Values, other: Values) -> bool:
+    return one.keys() == other.keys() and all(one[p].shape == other[p].shape for p in one)
+
+
+def all_finite(arrays: Values) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values())
+
+
+def mismatch(path: str, found: HostArray, right: HostArray, allowed: HostArray) -> Mismatch | None:
+    """Return how two arrays differ by more than `allowed`, or None if they do not."""
+    error = np.abs(found - right) if _inexact(found) or _inexact(right) else found != right
+    if (error <= allowed).all():
+        return None
+    same = (found == right) | (np.isnan(found) & np.isnan(right))
+    if found.dtype.kind == "f" and right.dtype.kind == "f":
+        same |= found == (right + np.copysign(allowed, right)).astype(found.dtype)  # overflow
+    excess = np.where(same, 0, np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf))
+    if not (excess > 1).any():
+        return None
+    return Mismatch(path, found, right, np.broadcast_to(allowed, excess.shape), excess)
+
+
+def standard_epsilon(epsilon: float) -> float:
+    """Return the epsilon of float32, TF32 or bfloat16 that a measured one is taken for."""
+    return next((known for known in (FLOAT32, TF32) if epsilon <= 2 * known), BFLOAT16)
+
+
+def _by_element(found: Values, right: Values, standard: Standard) -> Comparison:
+    epsilon, tolerance = standard.epsilon, standard.tolerance
+    allowed = {path: _allowance(found[path], right[path], epsilon, tolerance) for path in right}
+    wrong = _mismatches(found, right, allowed)
+    if not wrong or tolerance.atol is not None or standard.probe is None:
+        return Comparison(wrong, epsilon, 0.0)
+    largest = max(float(magnitude(array).max(initial=0)) for array in right.values())
+    most = gross_rtol(epsilon) * (largest or 1) if standard.against == "literal" else np.inf
+    noise = min(512 * FLOAT64 / epsilon, 1)  # of float64, as a share of this dtype's
+    widenings = 0
+    for extra, implied in _further_allowances(found, right, standard, standard.probe, allowed):
+        epsilon, widenings = implied, widenings + 1
+        for path in (m.path for m in wrong if _inexact(m.right)):
+            more = np.minimum(extra[path], most)
+            if standard.is_strict and tolerance.rtol is not None:
+                # Only a zero, of which `rtol` says nothing, is still allowed its rounding.
+                more = more * (magnitude(right[path]) <= noise * more)
+            allowed[path] = allowed[path] + more
+        if not (wrong := _mismatches(found, {m.path: m.right for m in wrong}, allowed)):
+            break
+    error = max(float(_error(found[path], right[path]).max(initial=0)) for path in right)
+    # Where `right` is no more than float64's own rounding, it is a zero, and has no digits to lose.
+    widest = max(float(np.max(array, initial=0)) for array in allowed.values())
+    excused = error / largest if largest > widest * FLOAT64 / standard.epsilon else 0.0
+    limit = max(thresholds.DIGITS_LOST, 3 * gross_rtol(epsilon), 2 * (tolerance.rtol or 0))
+    lost = widenings > 1 and limit < excused < 1 / VANISHING  # The first is for conditioning.
+    return Comparison(wrong, epsilon, excused, lost)
+
+
+def _allowance(found: HostArray, right: HostArray, epsilon: float, given: Tolerance) -> HostArray:
+    """Return the error that each element may have before anything is measured."""
     if not _inexact(right) or not right.size:
         return np.zeros(())
     allowed = magnitude(right)
-    rtol = ulps(precision) if given.rtol is None else given.rtol
+    rtol = rounding_rtol(epsilon) if given.rtol is None else given.rtol
     # A small element is often the difference of typical ones, and as uncertain as they are.
-    typical = max(rtol, ulps(precision)) * allowed.mean() + underflow(found)
+    typical = max(rtol, rounding_rtol(epsilon)) * allowed.mean() + _underflow(found)
     allowed *= rtol
     allowed += typical if given.atol is None else given.atol
     return allowed
 
 
-def _allowances(
-    found: Values, right: Values, standard: Standard, probe: Probe, so_far: Values
+def _further_allowances(
+    found: Values, right: Values, standard: Standard, probe: RoundingProbe, so_far: Values
 ) -> Iterator[tuple[Values, float]]:
-    """What else may be allowed, and the precision that this implies. Most cost a few runs."""
-    precision = standard.precision
+    """Yield what else may be allowed, with the epsilon that it implies. Most cost a few runs."""
+    epsilon = standard.epsilon
     sizes = {path: magnitude(array) for path, array in right.items()}
 
-    def as_if(coarser: float) -> tuple[Values, float]:
-        moved = probe.conditioning(coarser)
-        plain = {p: _plain(found[p], right[p], coarser, Tolerance()) for p in right}
-        return {path: plain[path] + 4 * moved[path] for path in right}, coarser
+    def conditioning(at: float) -> tuple[Values, float]:
+        moved, margin = probe.conditioning(at), thresholds.CONDITIONING_MARGIN
+        plain = {p: _allowance(found[p], right[p], at, Tolerance()) for p in right}
+        return {path: plain[path] + margin * moved[path] for path in right}, at
 
-    if probe.right is None:
+    if probe.exact_result is None:
         return
-    yield as_if(precision)
-    yield {path: 16 * noise for path, noise in probe.cancellation(precision).items()}, precision
-    if standard.known > precision:
-        yield as_if(precision := standard.known)
+    yield conditioning(epsilon)
+    cancelled = probe.cancellation(epsilon)
+    yield {p: thresholds.CANCELLATION_MARGIN * noise for p, noise in cancelled.items()}, epsilon
+    if standard.known_epsilon > epsilon:
+        yield conditioning(epsilon := standard.known_epsilon)
 
-    scatter = probe.scatter(standard.precision)
+    scatter, margin = probe.scatter(standard.epsilon), thresholds.SCATTER_MARGIN
     noisy = [path for path in right if _typical(scatter[path]) > _typical(so_far[path]) / 2]
     level = max((_typical(scatter[p]) / (_typical(sizes[p]) or np.inf) for p in noisy), default=0)
-    limit = max(ulps(standard.coarsest), 4 * ulps(standard.precision))
-    coarser = min(dtype_class(level), standard.coarsest) if level else 0.0
-    scattered = {p: np.minimum(6 * scatter[p], limit * sizes[p].max(initial=0)) for p in right}
-    yield scattered, max(precision, min(coarser, TF32))
-    if coarser > precision:
-        yield as_if(precision := coarser)
+    limit = max(rounding_rtol(standard.coarsest_epsilon), 4 * rounding_rtol(standard.epsilon))
+    coarser = min(standard_epsilon(level), standard.coarsest_epsilon) if level else 0.0
+    capped = {p: np.minimum(margin * scatter[p], limit * sizes[p].max(initial=0)) for p in right}
+    yield capped, max(epsilon, min(coarser, TF32))
+    if coarser > epsilon:
+        yield conditioning(epsilon := coarser)
 
-    if standard.precision > FLOAT64 and standard.right_in_float64():
-        yield {path: (found[path] == 0) * _SATURATED for path in right}, precision
-        yield {path: _residue(found[path], right[path], precision) for path in right}, precision
+    if standard.epsilon > FLOAT64 and standard.right_in_float64():
+        yield {path: (found[path] == 0) * thresholds.SATURATED for path in right}, epsilon
+        yield {path: _residue(found[path], right[path], epsilon) for path in right}, epsilon
         # Constants that f works out, such as the angles of a rotation, are rounded alike at every
-        # point. That blurs all elements a little, where a fault in one stands out.
-        exact = probe.right if standard.literal else right  # A literal's own error is no rounding.
-        drift = {p: 64 * _drift(found[p], exact[p]) for p in right}
-        most = standard.precision**0.5
-        blur = {p: min(drift[p], most) * (sizes[p] + _mean(sizes[p])) for p in right}
-        yield blur, max(precision, min(max(drift.values()) / 4, most))
+        # point. That shifts all elements a little, where a fault in one stands out.
+        # A literal's own error is no rounding, so it is left out.
+        exact = probe.exact_result if standard.against == "literal" else right
+        drift = {p: thresholds.DRIFT_MARGIN * _drift(found[p], exact[p]) for p in right}
+        most = gross_rtol(standard.epsilon)
+        shifts = {p: min(drift[p], most) * (sizes[p] + _mean(sizes[p])) for p in right}
+        yield shifts, max(epsilon, min(max(drift.values()) / 4, most))
 
 
-def dtype_class(precision: float) -> float:
-    """The precision of the finest kind of narrow arithmetic that is at least this coarse."""
-    return next((known for known in (FLOAT32, TF32) if precision <= 2 * known), BFLOAT16)
+def _biases(
+    found: Values, right: Values, probe: RoundingProbe, epsilon: float
+) -> Iterator[tuple[float, Mismatch]]:
+    """Yield each array whose root-mean-square error is too large, with that error's relative size.
+
+    In 16 bits a single element must be allowed a third of its size. But rounding errors vary from
+    point to point and a fault does not, so over all elements a much smaller fault shows.
+    """
+    errors = {path: _rms(found[path] - y) for path, y in right.items() if _inexact(y)}
+    sizes = {path: _rms(right[path]) for path in errors}
+    floors = {p: rounding_rtol(epsilon) * sizes[p] + _underflow(found[p]) for p in errors}
+    suspects = [p for p in errors if floors[p] < errors[p] < thresholds.TRUE_ZERO * sizes[p]]
+    if not suspects or probe.exact_result is None:
+        return
+    scatter, moved = probe.scatter(epsilon), probe.conditioning(epsilon)
+    cancelled = probe.cancellation(epsilon)  # Saturation, as of 1 - tanh(x) ** 2, has no scatter.
+    for path in suspects:
+        noise = max(_rms(scatter[path]), _rms(cancelled[path]))
+        allowed = max(floors[path], thresholds.BIAS_MARGIN * noise + _rms(moved[path]) / 4)
+        if errors[path] > allowed and (
+            wrong := mismatch(path, found[path], right[path], np.asarray(allowed))
+        ):
+            yield errors[path] / sizes[path], wrong
 
 
 def _mismatches(found: Values, right: Values, allowed: Values) -> list[Mismatch]:
     return [m for path in right if (m := mismatch(path, found[path], right[path], allowed[path]))]
 
 
-def _residue(found: HostArray, right: HostArray, precision: float) -> HostArray:
-    """Large terms that cancel exactly in float64 may leave their last bit in a narrower dtype."""
+def _underflow(array: HostArray) -> float:
+    """Return the size below which devices may flush to zero. float16 keeps its subnormals."""
+    limits = np.finfo(array.dtype if _inexact(array) else float)
+    return 8 * float(limits.smallest_subnormal if limits.bits == 16 else limits.smallest_normal)
+
+
+def _residue(found: HostArray, right: HostArray, epsilon: float) -> HostArray:
+    """Allow for large terms that cancel in float64, but leave their last bit in fewer bits."""
     left = magnitude(found).max(initial=0)
-    cancelled = magnitude(right).max(initial=0) <= _VANISHING * left <= 3e-5 * precision**0.5
+    cancelled = magnitude(right).max(initial=0) <= VANISHING * left <= 3e-5 * gross_rtol(epsilon)
     return np.asarray(2 * left * cancelled)
 
 
 def _drift(found: HostArray, right: HostArray) -> float:
-    """The typical relative error."""
+    """Return the median relative error."""
     sizes = magnitude(right)
     return _median(_error(found, right)[sizes > 0] / sizes[sizes > 0]) if _inexact(right) else 0.0
 
@@ -178,6 +256,11 @@ def _inexact(array: HostArray) -> bool:
 
 def _error(found: HostArray, right: HostArray) -> HostArray:
     return magnitude(np.asarray(found - right)) if _inexact(right) else np.zeros(())
+
+
+def _rms(array: HostArray) -> float:
+    squares = np.square(magnitude(np.asarray(array)), dtype=float)
+    return float(np.sqrt(squares.sum() / (array.size or 1)))
 
 
 def _mean(sizes: HostArray) -> float:

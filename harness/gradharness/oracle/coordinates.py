@@ -1,11 +1,13 @@
-"""Leaves as one real vector, and back.
+"""Leaves as one real vector and back, and directions in that space.
 
 A complex number is two coordinates. In torch's convention a complex gradient is then simply the
 gradient by those two.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from enum import IntEnum
 from itertools import accumulate, pairwise
 from typing import TypeAlias
 
@@ -14,6 +16,7 @@ import numpy.typing as npt
 
 from gradharness.core.dtypes import HostArray, is_complex, round_to
 from gradharness.core.leaves import Leaf
+from gradharness.oracle.thresholds import SYMMETRY_RTOL
 
 Vector: TypeAlias = npt.NDArray[np.float64]
 Mask: TypeAlias = npt.NDArray[np.bool_]
@@ -22,8 +25,73 @@ Index: TypeAlias = tuple[int, ...]
 MIRRORED = ("symmetric", "spd")
 
 
+class Stream(IntEnum):
+    """The independent streams of random numbers that one seed gives."""
+
+    COTANGENT = 1
+    ONE_HOT = 2
+    ROUNDING = 3
+    DIRECTIONS = 4
+    SMOOTHNESS = 5
+    NEARBY_POINT = 6
+    TANGENT = 7
+    KINK_SIDES = 8
+
+    def generator(self, seed: int) -> np.random.Generator:
+        return np.random.default_rng([seed, self.value])
+
+
+def random_direction(rng: np.random.Generator, scale: Vector) -> Vector:
+    """Return `scale` times random numbers of both signs, none so small that it hides an error."""
+    # Random bits under a fixed exponent: between 1/2 and 1 in size, at a fraction of the cost.
+    bits = rng.bit_generator.random_raw((scale.size + 1) // 2).view(np.uint32)[: scale.size]
+    bits &= np.uint32(0x807FFFFF)
+    bits |= np.uint32(0x3F000000)
+    return truncated(scale * bits.view(np.float32))
+
+
+def truncated(direction: Vector) -> Vector:
+    """Cut a direction to 16 bits in place, so that adding a step along it does not round."""
+    direction.view(np.int64)[...] &= -1 << 37
+    return direction
+
+
+def only(direction: Vector, coordinates: npt.ArrayLike | slice) -> Vector:
+    """Return a copy of `direction` with zeros outside these coordinates."""
+    chosen = coordinates if isinstance(coordinates, slice) else np.asarray(coordinates)
+    part = np.zeros(direction.size)
+    part[chosen] = direction[chosen]
+    return part
+
+
+def norm(vector: Vector) -> float:
+    total = dot(vector, vector)
+    if 1e-280 < total < 1e280 or not vector.size:
+        return math.sqrt(total)
+    largest = float(np.abs(vector).max())  # The squares left the range of float64.
+    return largest * norm(vector / largest) if 0 < largest < math.inf else largest
+
+
+def dot(a: Vector, b: Vector) -> float:
+    """Return the dot product without BLAS, whose threads would spin against the framework's."""
+    return float(np.einsum("i,i", a, b))
+
+
+def is_symmetric(matrix: HostArray, *, conjugate: bool) -> bool:
+    """Return whether each matrix on the last two axes equals its transpose, or its adjoint."""
+    if matrix.ndim < 2 or matrix.shape != matrix.mT.shape:
+        return False
+
+    def close(one: HostArray, other: HostArray) -> bool:
+        atol = SYMMETRY_RTOL * float(np.abs(one).max(initial=0, where=np.isfinite(one)))
+        return np.allclose(one, other.conj() if conjugate else other, rtol=0, atol=atol)
+
+    # The first row alone rules out most large matrices.
+    return close(matrix[..., :1, :], matrix.mT[..., :1, :]) and close(matrix, matrix.mT)
+
+
 def as_vector(arrays: Iterable[HostArray]) -> Vector:
-    """It may share memory with the arrays."""
+    """Return the arrays end to end, as real numbers. The result may share their memory."""
     parts = [
         np.ravel(array).astype(complex if np.iscomplexobj(array) else float, copy=False).view(float)
         for array in arrays
@@ -32,7 +100,7 @@ def as_vector(arrays: Iterable[HostArray]) -> Vector:
 
 
 def within_domain(leaf: Leaf, gradient: HostArray) -> HostArray:
-    """The gradient by the free elements. A symmetric matrix is stored in its lower triangle."""
+    """Return the gradient by the free elements: of a symmetric matrix, the lower triangle."""
     if not is_complex(leaf.dtype):
         gradient = gradient.real
     elif not np.iscomplexobj(gradient):
@@ -45,7 +113,7 @@ def within_domain(leaf: Leaf, gradient: HostArray) -> HostArray:
 
 
 def mirrored(leaf: Leaf, values: HostArray) -> HostArray:
-    """`values`, with a symmetric matrix made whole from its lower triangle."""
+    """Return `values`, with a symmetric matrix made whole from its lower triangle."""
     if leaf.domain not in MIRRORED:
         return values
     return np.where(_free(leaf), values, _adjoint(leaf, values))
@@ -77,7 +145,7 @@ class Coordinates:
         self.point = as_vector(leaf.value for leaf in self.moving)
 
     def part(self, vector: Vector, leaf: Leaf) -> HostArray:
-        """A view of one leaf's coordinates, in its shape."""
+        """Return a view of one leaf's coordinates, in its shape."""
         numbers = vector[self.spans[leaf.path]]
         return (numbers.view(complex) if _width(leaf) == 2 else numbers).reshape(leaf.value.shape)
 
@@ -90,7 +158,7 @@ class Coordinates:
         return [moved(leaf) if leaf.path in self.spans else leaf for leaf in self.leaves]
 
     def vector(self, moves: Mapping[str, HostArray]) -> Vector:
-        """A direction. What it holds for a mirrored element is not read."""
+        """Return a direction, given each leaf's part. Mirrored elements are never read."""
         return as_vector(moves[leaf.path] for leaf in self.moving)
 
     def covector(self, gradients: Mapping[str, HostArray]) -> Vector:
@@ -107,7 +175,7 @@ class Coordinates:
         return range(first, first + _width(leaf))
 
     def scale(self, least: float | None = None) -> Vector:
-        """How far a step of 1 moves each coordinate; 0 for one that may not move.
+        """Return how far a step of 1 moves each coordinate; 0 for one that may not move.
 
         That is its own size plus `least`, which by default is the typical size in its leaf.
         """
@@ -139,8 +207,8 @@ class Coordinates:
         if leaf.domain in MIRRORED and _is_hermitian(leaf):
             np.einsum("...ii->...i", part).imag = 0
 
-    def clipped(self, point: Vector) -> Vector:
-        """`point`, where a move out of a leaf's bounds is made the other way."""
+    def within_bounds(self, point: Vector) -> Vector:
+        """Return `point`, with each move out of a leaf's bounds made the other way instead."""
         point = point.copy()
         for leaf in self.moving:
             if leaf.bounds and _width(leaf) == 1:
@@ -151,7 +219,10 @@ class Coordinates:
 
 
 def _keep_within(scale: Vector, point: Vector, low: float, high: float) -> None:
-    """No step is over a quarter. A value that is on a bound has to cross it, to be seen at all."""
+    """Shrink `scale` so that steps of up to a quarter stay in bounds.
+
+    A value that is on a bound has to cross it, or it would not be checked at all.
+    """
     room = np.minimum(point - low, high - point)
     np.minimum(scale, np.maximum(3 * room, scale / 1024), out=scale, where=room > 0)
 

@@ -1,26 +1,19 @@
-"""From a direction along which a gradient is wrong to one coordinate, and what f is like there."""
+"""Narrowing an error down to one coordinate, and testing f for rounding and kinks there."""
 
 import numpy as np
 import numpy.typing as npt
 
-from gradharness.oracle.claim import Claim, Gap
-from gradharness.oracle.coordinates import Vector
-from gradharness.oracle.surface import BFLOAT16, dot, norm, random_direction, shortened
+from gradharness.oracle.coordinates import Vector, dot, norm, only, random_direction, truncated
+from gradharness.oracle.slopes import Claim, Gap
+from gradharness.oracle.thresholds import BFLOAT16, FLAT_ERROR_BAR, FLOAT64_RTOL, SMOOTH_ERROR_BAR
 
-_WORTH_GUESSING = 64
+_WORTH_GUESSING = 64  # suspects; fewer are simply bisected
 _HALVINGS = 9
-_PARTS = 8
-
-
-def only(direction: Vector, coordinates: npt.ArrayLike | slice) -> Vector:
-    chosen = coordinates if isinstance(coordinates, slice) else np.asarray(coordinates)
-    part = np.zeros(direction.size)
-    part[chosen] = direction[chosen]
-    return part
+_TIE_GROUPS = 8
 
 
 def worst_coordinate(claim: Claim, direction: Vector, gap: Gap) -> tuple[int, bool]:
-    """The coordinate that most of the error leads to, and whether it accounts for all of it."""
+    """Return the coordinate with most of the error, and whether it accounts for all of it."""
     whole = residual = gap.right - gap.found
     suspects = np.flatnonzero(direction)
     guessing, largest_tried = True, False
@@ -35,11 +28,8 @@ def worst_coordinate(claim: Claim, direction: Vector, gap: Gap) -> tuple[int, bo
             # An error that is spread over all elements is at its worst in the largest.
             largest_tried, largest = True, int(np.abs(claim.gradient * direction).argmax())
             share = abs(claim.gradient[largest] * direction[largest]) / (gap.size or np.inf)
-            if (
-                abs(claim.residual(only(direction, [largest]), gap.step))
-                > share * gap.error / 8
-                > 0
-            ):
+            error = abs(claim.residual(only(direction, [largest]), gap.step))
+            if error > share * gap.error / 8 > 0:
                 return largest, False
         first, second = np.array_split(suspects, 2)
         part = claim.residual(only(direction, first), gap.step)
@@ -50,19 +40,23 @@ def worst_coordinate(claim: Claim, direction: Vector, gap: Gap) -> tuple[int, bo
 def _guess(
     claim: Claim, direction: Vector, suspects: npt.NDArray[np.intp], residual: float, gap: Gap
 ) -> npt.NDArray[np.intp]:
-    """If one suspect is at fault, weighting each by its position scales the error by that one's."""
+    """Return the suspects near the wrong one, supposing that only one is wrong.
+
+    Weighting each suspect by its position then scales the error by the wrong one's position.
+    """
     weighted = np.zeros(direction.size)
     weighted[suspects] = direction[suspects] * np.linspace(0, 1, suspects.size)
     position = np.nan_to_num(claim.residual(weighted, gap.step) / residual).clip(0, 1)
     centre = round(position * (suspects.size - 1))
-    reach = int(suspects.size * min(gap.bar / gap.error, 1 / 4))
+    reach = int(suspects.size * min(gap.error_bar / gap.error, 1 / 4))
     return suspects[max(centre - reach, 0) : centre + reach + 1]
 
 
-def stair_width(claim: Claim, direction: Vector, gap: Gap) -> float | None:
-    """The width of the stairs, if f climbs in stairs no wider than bfloat16's along `direction`.
+def rounding_width(claim: Claim, direction: Vector, gap: Gap) -> float | None:
+    """Return the distance between jumps, if f is a staircase no coarser than bfloat16's.
 
-    That is what rounding inside f looks like. On one stair the slope is sharp, but is not f's.
+    That is what rounding inside f looks like. Between two jumps, finite differences have a small
+    error bar and yet the wrong slope.
     """
     longer = (claim.measured(direction, step) for step in (BFLOAT16, BFLOAT16 / 32))
     if all(abs(slope - gap.right) < gap.error / 4 for slope in longer):
@@ -74,15 +68,14 @@ def stair_width(claim: Claim, direction: Vector, gap: Gap) -> float | None:
 
 
 def _jump(claim: Claim, direction: Vector, slope: float, gap: Gap) -> float | None:
-    """The height of a discontinuity close by that could hide an error as large as the gap's."""
-    surface = claim.surface
+    """Return the height of a nearby discontinuity that could explain the gap, if there is one."""
 
     def unexplained(step: float) -> float:
-        return dot(claim.cotangent, surface.at(direction, step) - surface.y) - slope * step
+        return dot(claim.cotangent, claim.f.at(direction, step) - claim.f.y) - slope * step
 
     noise = 8 * norm(claim.noise)
-    steps = (1.1 * BFLOAT16 / 8**rung for rung in reversed(range(9)))
-    for high in (step for step in steps if step > 2**_HALVINGS * surface.epsilon):
+    steps = (1.1 * BFLOAT16 / 8**power for power in reversed(range(9)))
+    for high in (step for step in steps if step > 2**_HALVINGS * claim.f.epsilon):
         if abs(total := unexplained(high)) > max(gap.error * high / 4, noise):
             break
     else:
@@ -101,30 +94,34 @@ def _jump(claim: Claim, direction: Vector, slope: float, gap: Gap) -> float | No
 def slopes_add_up(
     claim: Claim, coordinate: int, scale: Vector, gap: Gap, rng: np.random.Generator
 ) -> bool:
-    """Whether f is differentiable among the values tied with this one.
+    """Return whether f is differentiable among the values tied with this one.
 
     The median of three equal values has no kink along any line, and yet has no gradient.
     """
-    x = claim.surface.x
+    x = claim.f.x
     tied = np.flatnonzero((np.abs(x) == abs(x[coordinate])) & (scale > 0))
     if tied.size < 2:
         return True
-    direction = shortened(np.abs(random_direction(rng, scale)) * np.where(x < 0, -1, 1))
-    parts = np.array_split(rng.permutation(tied), min(tied.size, _PARTS))
+    direction = truncated(np.abs(random_direction(rng, scale)) * np.where(x < 0, -1, 1))
+    parts = np.array_split(rng.permutation(tied), min(tied.size, _TIE_GROUPS))
     apart = sum(claim.measured(only(direction, part), gap.step) for part in parts)
     together = claim.measured(only(direction, tied), gap.step)
-    return abs(together - apart) < gap.error / 16 + 16 * gap.bar
+    return abs(together - apart) < gap.error / 16 + 16 * gap.error_bar
 
 
 def is_smooth(claim: Claim, scale: Vector, rng: np.random.Generator) -> bool:
-    """Whether f has slopes along the coordinates in `scale`, and they add up as a gradient's do."""
+    """Return whether f has slopes along the coordinates in `scale`, and they are additive."""
     one, other = random_direction(rng, scale), random_direction(rng, scale)
     slopes = []
     for direction in (one, other, one + other):
-        slope = claim.surface.slope(direction)
-        yardstick = np.abs(slope.value) + claim.surface.noise / claim.surface.epsilon
-        if slope.kinked.any() or not (slope.bar <= 1e-4 * yardstick + 1e-9).all():
+        slope = claim.f.slope(direction)
+        size = np.abs(slope.value) + claim.f.noise / claim.f.epsilon
+        if (
+            slope.kinked.any()
+            or not (slope.error_bar <= SMOOTH_ERROR_BAR * size + FLAT_ERROR_BAR).all()
+        ):
             return False
         slopes.append(slope)
     excess = np.abs(slopes[0].value + slopes[1].value - slopes[2].value)
-    return bool((excess <= sum(4 * slope.bar + 1e-7 * abs(slope.value) for slope in slopes)).all())
+    allowed = sum(4 * slope.error_bar + FLOAT64_RTOL * abs(slope.value) for slope in slopes)
+    return bool((excess <= allowed).all())

@@ -1,4 +1,4 @@
-"""After a wrong verdict: the right gradient of the elements around the fault, one by one."""
+"""Measuring the elements around a fault one by one, so that a finding can show them."""
 
 import math
 from collections.abc import Iterator
@@ -7,26 +7,25 @@ from dataclasses import replace
 import numpy as np
 
 from gradharness.core.leaves import Leaf
-from gradharness.oracle.coordinates import Coordinates, Index, Vector
-from gradharness.oracle.locate import only, worst_coordinate
-from gradharness.oracle.rounding import Mismatch
-from gradharness.oracle.rounds import Verdict
-from gradharness.oracle.surface import norm, shortened
+from gradharness.oracle.comparison import Mismatch
+from gradharness.oracle.coordinates import Coordinates, Index, Vector, norm, only, truncated
+from gradharness.oracle.locate import worst_coordinate
+from gradharness.oracle.verify import Verdict
 from gradharness.oracle.wording import window
 
 _MANY, _SOME, _FEW = 144, 9, 4  # elements of a leaf to measure, at four evaluations each
-_CHEAP = 2000  # coordinates, up to which an evaluation is taken to be
+_CHEAP = 2000  # coordinates, up to which an evaluation counts as cheap
 _LEAVES = 3
 
 
-def faults(
+def wrong_leaves(
     verdict: Verdict, space: Coordinates, scale: Vector, *, brief: bool
 ) -> Iterator[Mismatch]:
-    """The leaf of the verdict's coordinate first, then a few others that are wrong."""
+    """Yield the leaf of the verdict's coordinate, then a few others that are wrong."""
     if verdict.coordinate is None:
         return
     claim, gap = verdict.claim, verdict.gap
-    count = _SOME if brief or not claim.surface.is_wide else _MANY
+    count = _SOME if brief or not claim.f.is_float64 else _MANY
     count = count if scale.size <= _CHEAP else _FEW
     blamed, _ = space.element(verdict.coordinate)
     if first := _survey(verdict, space, scale, count):
@@ -36,7 +35,7 @@ def faults(
     for leaf in others:
         direction = only(verdict.direction, space.spans[leaf.path])
         residual = claim.residual(direction, gap.step) if direction.any() else 0.0
-        if abs(residual) > gap.bar + claim.rtol * gap.size:
+        if abs(residual) > gap.error_bar + claim.rtol * gap.size:
             part = gap._replace(right=gap.found + residual)
             coordinate, alone = worst_coordinate(claim, direction, part)
             if other := _survey(
@@ -54,39 +53,39 @@ def _survey(verdict: Verdict, space: Coordinates, scale: Vector, count: int) -> 
     leaf, centre = space.element(verdict.coordinate)
     found = space.part(claim.gradient, leaf)
     right, allowed = np.full(found.shape, np.nan, found.dtype), np.full(found.shape, np.nan)
-    for index in _chosen(leaf, centre, verdict.alone, count):
-        parts, bars = [], []
+    for index in _indices_to_measure(leaf, centre, verdict.alone, count):
+        parts, error_bars = [], []
         for coordinate in space.of_element(leaf, index):
             length = abs(verdict.direction[coordinate]) or scale[coordinate]
             if not length:
                 parts.append(claim.gradient[coordinate])
                 continue
             unit = np.zeros(scale.size)
-            unit[coordinate] = length = shortened(np.array([length]))[0]
-            value, bar = _partial(verdict, unit, step)
+            unit[coordinate] = length = truncated(np.array([length]))[0]
+            value, error_bar = _partial(verdict, unit, step)
             parts.append(value / length)
-            bars.append(bar / length)
-        if bars:
+            error_bars.append(error_bar / length)
+        if error_bars:
             right[index] = complex(*parts) if len(parts) == 2 else parts[0]
-            allowed[index] = sum(bars) + claim.rtol * abs(right[index]) + claim.atol
+            allowed[index] = sum(error_bars) + claim.rtol * abs(right[index]) + claim.atol
     error = np.abs(found - right)
     excess = np.where(error == 0, 0, error / allowed)
     return Mismatch(leaf.path, found, right, allowed, excess) if (excess > 1).any() else None
 
 
 def _partial(verdict: Verdict, unit: Vector, step: float) -> tuple[float, float]:
-    """One partial derivative and its error bar."""
-    claim, surface = verdict.claim, verdict.claim.surface
-    if not surface.is_wide:
-        gap = claim.gap(unit, surface.slope(unit))
-        return gap.right, gap.bar
-    near, far = surface.secant(unit, step), surface.secant(unit, 4 * step)
+    """Return one partial derivative and its error bar."""
+    claim, f = verdict.claim, verdict.claim.f
+    if not f.is_float64:
+        gap = claim.gap(unit)
+        return gap.right, gap.error_bar
+    near, far = f.central_difference(unit, step), f.central_difference(unit, 4 * step)
     value = float(claim.cotangent @ near)
     noise = norm(claim.noise[far != 0]) / step
     return value, 4 * (abs(float(claim.cotangent @ far) - value) + noise)
 
 
-def _chosen(leaf: Leaf, centre: Index, alone: bool, count: int) -> list[Index]:
+def _indices_to_measure(leaf: Leaf, centre: Index, alone: bool, count: int) -> list[Index]:
     shape = leaf.value.shape
     if leaf.value.size <= count:
         return list(np.ndindex(shape))

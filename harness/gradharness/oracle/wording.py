@@ -1,18 +1,18 @@
-"""Saying how an array is wrong: its worst element, the pattern, and a map of the errors."""
+"""Describing how an array is wrong: its worst element, the pattern, and a map of the errors."""
 
 import numpy as np
 
 from gradharness.core.dtypes import HostArray
 from gradharness.core.results import ErrorMap
+from gradharness.oracle.comparison import Mismatch
 from gradharness.oracle.coordinates import Index
-from gradharness.oracle.rounding import Mismatch
 
 _MAP_SIDE = 24
 _LARGEST_EXCESS = 1e30  # JSON has no infinity.
 
 
 def worst_index(mismatch: Mismatch) -> Index:
-    """Of the wrong elements, the one that is furthest off."""
+    """Return the index of the wrong element that is furthest off."""
     error = np.abs(_numbers(mismatch.found) - _numbers(mismatch.right))
     error = np.where(mismatch.excess > 1, np.nan_to_num(error, nan=np.inf, posinf=np.inf), -1)
     return tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
@@ -22,8 +22,11 @@ def element(path: str, index: Index) -> str:
     return f"{path}[{', '.join(map(str, index))}]" if index else path
 
 
-def describe(mismatch: Mismatch, what: str, source: str) -> str:
-    """For example `what` is "the gradient of", and `source` is "finite differences give"."""
+def describe(mismatch: Mismatch, what: str, source: str, pattern: str | None = None) -> str:
+    """Return "{what} x[0] is 1, but {source} 2", the count of wrong elements, and their pattern.
+
+    A given `pattern` replaces the one that the numbers suggest.
+    """
     index = worst_index(mismatch)
     found, right = _distinctly(mismatch.found[index], mismatch.right[index])
     lines = [
@@ -37,13 +40,13 @@ def describe(mismatch: Mismatch, what: str, source: str) -> str:
         lines.append(f"{wrong:,} of {judged:,} elements measured {verb} wrong, among {size:,}")
     elif judged > 1:
         lines.append(f"{wrong:,} of {size:,} elements {verb} wrong")
-    if pattern := _pattern(mismatch):
+    if pattern := pattern or _pattern(mismatch):
         lines.append(f"pattern: {pattern}")
     return "\n".join(lines)
 
 
 def _distinctly(found: HostArray, right: HostArray) -> tuple[str, str]:
-    """Both numbers, with enough digits to tell them apart."""
+    """Format both numbers with enough digits to tell them apart."""
     for digits in range(6, 18):
         one, other = (f"{number.item() + 0:.{digits}g}" for number in (found, right))
         if one != other:
@@ -57,8 +60,8 @@ def _pattern(mismatch: Mismatch) -> str | None:
     right, allowed = _numbers(mismatch.right), mismatch.allowed
     slack = np.minimum(2 * allowed + 1e-6 * abs(right), abs(whole - right) / 4 + allowed * ~wrong)
 
-    def explains(mended: HostArray, where: HostArray = judged) -> bool:
-        return bool((np.abs(mended - right) <= slack)[where].all())
+    def explains(corrected: HostArray, where: HostArray = judged) -> bool:
+        return bool((np.abs(corrected - right) <= slack)[where].all())
 
     if not whole.any():
         return "all zeros, as if the input were detached"
@@ -88,7 +91,7 @@ def _pattern(mismatch: Mismatch) -> str | None:
 
 
 def error_map(mismatch: Mismatch) -> ErrorMap | None:
-    """The errors around the worst element, over the last two axes."""
+    """Return the errors around the worst element, over the last two axes."""
     if mismatch.excess.size < 2:
         return None
     spans = window(mismatch.excess.shape, worst_index(mismatch), _MAP_SIDE)
@@ -101,7 +104,7 @@ def error_map(mismatch: Mismatch) -> ErrorMap | None:
 
 
 def window(shape: Index, centre: Index, side: int) -> tuple[slice, ...]:
-    """A square on the last two axes that holds `centre`."""
+    """Return a square on the last two axes that holds `centre`."""
     spans = []
     for axis, (size, at) in enumerate(zip(shape, centre, strict=True)):
         length = min(side, size) if axis >= len(shape) - 2 else 1

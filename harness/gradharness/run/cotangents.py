@@ -1,13 +1,13 @@
-"""The cotangents that gradients are pulled back from: each kind that has broken backward rules."""
+"""The cotangents to try: one of each kind that is known to break backward rules."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from gradharness.core.dtypes import HostArray, is_complex
 from gradharness.core.leaves import Leaf
-from gradharness.core.names import Layout
+from gradharness.oracle.coordinates import Stream
 from gradharness.run.observe import CotangentMaker, Fetched
 
 # Both signs, below and above 1, never near 0 nor at 1, and with every bit of their dtype in use.
@@ -17,14 +17,16 @@ _OUTPUTS_TRIED_ALONE = 4
 
 
 @dataclass(frozen=True)
-class Kind:
+class CotangentKind:
     name: str  # completes "for ..."
     make: CotangentMaker = field(compare=False)
 
 
-def signed(seed: int) -> CotangentMaker:
+def random(seed: int) -> CotangentMaker:
+    """Make the random cotangent that every first run uses."""
+
     def make(outputs: Sequence[Fetched]) -> list[Leaf]:
-        rng = np.random.default_rng([seed, 1])
+        rng = Stream.COTANGENT.generator(seed)
 
         def draw(output: Fetched) -> HostArray:
             values = _SIGNED.take(rng.integers(256, size=output.value.size, dtype=np.uint8))
@@ -40,13 +42,12 @@ def signed(seed: int) -> CotangentMaker:
 
 
 def one_hot(seed: int) -> CotangentMaker:
-    """What indexing one element of each output sends back."""
-    rng_seed = [seed, 2]
+    """Make the cotangent that indexing one element of each output sends back."""
 
     def values(output: Fetched) -> HostArray:
         hot = np.zeros(output.info.shape, np.float32)
         if hot.size:
-            hot.flat[np.random.default_rng(rng_seed).integers(hot.size)] = 1
+            hot.flat[Stream.ONE_HOT.generator(seed).integers(hot.size)] = 1
         return hot
 
     return _each(values)
@@ -56,31 +57,29 @@ def constant(value: float) -> CotangentMaker:
     return _each(lambda output: np.full(output.info.shape, value, np.float32))
 
 
-def only(path: str, make: CotangentMaker) -> CotangentMaker:
-    """Every other output is left unused."""
+def _only(path: str, make: CotangentMaker) -> CotangentMaker:
+    """Make a cotangent for one output, and leave the others unused."""
     return lambda outputs: [leaf if leaf and leaf.path == path else None for leaf in make(outputs)]
 
 
-def laid_out(layout: Layout, make: CotangentMaker) -> CotangentMaker:
-    return lambda outputs: [leaf and replace(leaf, layout=layout) for leaf in make(outputs)]
-
-
-def further_kinds(outputs: Sequence[Fetched], seed: int, *, thrifty: bool) -> Iterator[Kind]:
-    """What to try after the signed cotangent, for these inexact outputs."""
+def further_kinds(outputs: Sequence[Fetched], seed: int, *, quick: bool) -> Iterator[CotangentKind]:
+    """Yield the kinds to try after the random cotangent, for these inexact outputs."""
     several = any(output.value.size > 1 for output in outputs)
     if several:
-        yield Kind("a one-hot cotangent", one_hot(seed))
-    if thrifty:
+        yield CotangentKind("a one-hot cotangent", one_hot(seed))
+    if quick:
         return
     yield CONSTANT
-    yield Kind("a cotangent of zeros", constant(0))
+    yield CotangentKind("a cotangent of zeros", constant(0))
     yield from each_output_alone(outputs, seed)
 
 
-def each_output_alone(outputs: Sequence[Fetched], seed: int) -> Iterator[Kind]:
+def each_output_alone(outputs: Sequence[Fetched], seed: int) -> Iterator[CotangentKind]:
     if len(outputs) > 1:
         for output in [*outputs[:-1][: _OUTPUTS_TRIED_ALONE - 1], outputs[-1]]:
-            yield Kind(f"{output.path} as the only output used", only(output.path, signed(seed)))
+            yield CotangentKind(
+                f"{output.path} as the only output used", _only(output.path, random(seed))
+            )
 
 
 def _each(values: Callable[[Fetched], HostArray]) -> CotangentMaker:
@@ -88,10 +87,10 @@ def _each(values: Callable[[Fetched], HostArray]) -> CotangentMaker:
 
 
 def _for(output: Fetched, values: HostArray) -> Leaf:
-    """Zero where the output is not finite: there is no derivative to ask for."""
+    """Return the cotangent, with zeros where the output is not finite and so has no derivative."""
     finite = np.isfinite(output.value)
     return output.as_leaf(values if finite.all() else np.where(finite, values, 0))
 
 
-CONSTANT = Kind("a constant cotangent", constant(1.5))
-ONES = Kind("a cotangent of ones", constant(1))
+CONSTANT = CotangentKind("a constant cotangent", constant(1.5))
+ONES = CotangentKind("a cotangent of ones", constant(1))

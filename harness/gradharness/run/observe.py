@@ -1,11 +1,11 @@
-"""Running a function on its backend, and bringing what happened back as plain data."""
+"""Running a function once on its backend, and copying the results to the host."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import compress
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from gradharness.hooking.write_detection import (
 from gradharness.run.problem import Function
 from gradharness.run.watching import one_pass, watching
 
+T = TypeVar("T")
+
 _NOTES: dict[Connection, str] = {
     "waived": "is marked non-differentiable, and was left out of the gradient",
     "detached": "is detached from the inputs, and so passes no gradient back. If that is meant, "
@@ -44,7 +46,7 @@ class Fetched:
     value: HostArray
 
     def as_leaf(self, values: HostArray) -> Leaf:
-        """Other values in this array's space."""
+        """Return a leaf of these values, with this array's path, dtype and place."""
         value, on_host = round_to(values, self.info.dtype), self.info.device == "cpu"
         return Leaf(self.path, value, self.info.dtype, "host" if on_host else "device")
 
@@ -55,12 +57,19 @@ CotangentMaker: TypeAlias = Callable[[Sequence[Fetched]], Sequence[Leaf | None]]
 
 @dataclass(frozen=True)
 class Observation:
+    """What one forward and one backward pass gave."""
+
     inputs: Mapping[str, ArrayInfo]
     outputs: Sequence[Fetched]
     cotangents: Mapping[str, Leaf]  # by the output's path, for the outputs that were used
     gradients: Mapping[str, Fetched]  # by the leaf's path, for each leaf that is differentiated
     overwritten: Sequence[Write]
     rule_writes: Sequence[RuleWrite]  # looked for only in a run that is not watched
+
+
+def values(arrays: Sequence[Fetched | Leaf] | Mapping[str, Fetched | Leaf]) -> dict[str, HostArray]:
+    """Return each array's values, by its path."""
+    return {a.path: a.value for a in (arrays.values() if isinstance(arrays, Mapping) else arrays)}
 
 
 class RunFailed(Exception):
@@ -77,7 +86,7 @@ class RunFailed(Exception):
 
 @contextmanager
 def blaming(phase: Phase) -> Iterator[None]:
-    """Turn whatever the user's code raises inside, `sys.exit` too, into `RunFailed`."""
+    """Turn whatever the user's code raises inside, `SystemExit` too, into `RunFailed`."""
     try:
         yield
     except (Unsupported, HarnessError, RunFailed):
@@ -88,7 +97,7 @@ def blaming(phase: Phase) -> Iterator[None]:
 
 @contextmanager
 def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[Arrays]:
-    """Fresh arrays for the leaves, in surroundings that are the same for every evaluation."""
+    """Yield fresh arrays for the leaves, with the same seed and settings for every run."""
     wide = any(leaf.dtype in WIDE for leaf in leaves)
     with (
         using(backend),
@@ -103,6 +112,7 @@ def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python and NumPy, and restore them afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -122,7 +132,7 @@ def fetch(backend: Backend, path: str, array: Array) -> Fetched:
 def with_fixed_leaves(
     f: FlatFunction, leaves: Sequence[Leaf], arrays: Arrays
 ) -> tuple[FlatFunction, Arrays]:
-    """`f` as a function of the differentiated leaves alone, and those leaves' arrays."""
+    """Return `f` as a function of the differentiated leaves alone, and those leaves' arrays."""
     varying = tuple(leaf.grad for leaf in leaves)
     return Partial(f, arrays, varying), list(compress(arrays, varying))
 
@@ -130,27 +140,37 @@ def with_fixed_leaves(
 def evaluate(
     function: Function, leaves: Sequence[Leaf], seed: int, *, inference: bool = False
 ) -> list[Fetched]:
-    """The forward pass alone, unwatched, and undifferentiated unless f cannot run so.
+    """Run the forward pass with no guards, and undifferentiated unless f needs a graph.
 
-    For `inference` it is not staged, since one program may serve both for f and for its gradient.
+    For `inference` f runs eagerly, since a staged program may be the one that differentiates it.
     """
     backend, f = function.backend, function if inference else function.staged
 
-    def plainly(arrays: Arrays) -> Arrays:
+    def undifferentiated(arrays: Arrays) -> Arrays:
         varying = with_fixed_leaves(f, leaves, arrays)[1]
         with backend.undifferentiated(varying, inference=inference):
             return f(arrays)
 
     def outputs(forward: FlatFunction) -> list[Fetched]:
-        with quiet(), evaluating(backend, leaves, seed) as arrays, blaming("forward"):
+        def run(arrays: Arrays) -> list[Fetched]:
             return _fetch_outputs(function, forward(arrays))
 
+        return call_on_arrays(backend, leaves, seed, run, "forward")
+
     try:
-        return outputs(plainly)
+        return outputs(undifferentiated)
     except RunFailed as failure:
         if not backend.needs_differentiation(failure.error):
             raise
     return outputs(lambda arrays: backend.vjp(*with_fixed_leaves(f, leaves, arrays))[0])
+
+
+def call_on_arrays(
+    backend: Backend, leaves: Sequence[Leaf], seed: int, work: Callable[[Arrays], T], phase: Phase
+) -> T:
+    """Call `work`, which runs the user's code, on fresh arrays for the leaves, with no guards."""
+    with quiet(), evaluating(backend, leaves, seed) as arrays, blaming(phase):
+        return work(arrays)
 
 
 def observe(
@@ -162,16 +182,16 @@ def observe(
     recorder: Recorder | None = None,
     run_as: FlatFunction | None = None,
     writes: bool = True,
-    again: bool = False,
+    twice: bool = False,
 ) -> Observation:
-    """One forward and one backward pass, watched by `recorder` if there is one.
+    """Run one forward and one backward pass, with the guards on if there is a `recorder`.
 
-    `run_as` is the form of the function to run, by default its staged one. Without `writes`, no
-    array is compared afterwards with what it was. With `again` the one graph is pulled back twice,
-    from fresh copies of the same cotangents, and the gradients are those of the second time.
+    `run_as` is the form of the function to run, by default its staged one. `writes` looks for
+    arrays that were changed in place. `twice` runs the backward pass twice over the one graph,
+    from fresh copies of the same cotangents, and returns the second gradients.
     """
     backend = function.backend
-    vjp = backend.repeatable_vjp if again else backend.vjp
+    vjp = backend.repeatable_vjp if twice else backend.vjp
     writes = writes and backend.mutable
     rule_writes: list[RuleWrite] = []
 
@@ -196,14 +216,14 @@ def observe(
         overwritten = writes_to(backend.fetch, lent, "forward") if writes and recorder else {}
         lent += [Loan("output", y.path, y.value, a) for y, a in zip(outputs, results, strict=True)]
 
-        seeds = _seeds(backend, outputs, results, cotangents)
-        for _ in range(1 + again):
+        given = _cotangents_for(backend, outputs, results, cotangents)
+        for _ in range(1 + twice):
             with quiet():
-                placed = {path: backend.put(leaf) for path, leaf in seeds.items()}
+                placed = {path: backend.put(leaf) for path, leaf in given.items()}
             with blaming("backward"), during("backward"):
                 returned = pullback([placed.get(output.path) for output in outputs])
                 backend.synchronize(returned)
-        lent += [Loan("cotangent", path, seeds[path].value, a) for path, a in placed.items()]
+        lent += [Loan("cotangent", path, given[path].value, a) for path, a in placed.items()]
 
         with blaming("backward"):
             differentiated = [leaf for leaf in leaves if leaf.grad]
@@ -215,7 +235,7 @@ def observe(
             }
         if writes:
             overwritten = writes_to(backend.fetch, lent, "backward") | overwritten
-    return Observation(inputs, outputs, seeds, gradients, list(overwritten.values()), rule_writes)
+    return Observation(inputs, outputs, given, gradients, list(overwritten.values()), rule_writes)
 
 
 def _fetch_outputs(function: Function, arrays: Arrays) -> list[Fetched]:
@@ -223,10 +243,10 @@ def _fetch_outputs(function: Function, arrays: Arrays) -> list[Fetched]:
     return [fetch(function.backend, path, array) for path, array in pairs]
 
 
-def _seeds(
+def _cotangents_for(
     backend: Backend, outputs: Sequence[Fetched], arrays: Arrays, cotangents: CotangentMaker
 ) -> dict[str, Leaf]:
-    """An output whose gradient is waived gets none, unless that leaves nothing to check."""
+    """Make the cotangents. An output marked non-differentiable gets none, unless all are."""
     inexact = [output for output in outputs if is_inexact(output.info.dtype)]
     connections = {
         output.path: backend.connection(array)

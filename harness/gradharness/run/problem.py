@@ -1,9 +1,9 @@
-"""What the runner is given: a function, a point, a reference and the rules to judge by."""
+"""The input of the checks: a function, a point, a reference and the options."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
 from gradharness.core.dtypes import HostArray
@@ -46,7 +46,7 @@ class Function:
 
 
 def _is_lazy(returned: Any, outputs: Flat, inputs: Arrays) -> bool:
-    """Checking what such an object stores would check the identity function."""
+    """Return whether f's result only stores its inputs, which would check the identity."""
     if any(module.children for module in outputs.modules):
         return True
     if outputs.paths == ["output"] or isinstance(returned, tuple | list | dict):
@@ -56,7 +56,7 @@ def _is_lazy(returned: Any, outputs: Flat, inputs: Arrays) -> bool:
 
 @dataclass(frozen=True)
 class Expectation:
-    """Literal truth, for a cotangent of ones."""
+    """The values that the user states, with gradients for a cotangent of ones."""
 
     value: Mapping[str, HostArray] = field(default_factory=dict)  # by path: "output", "output[1]"
     grad: Mapping[str, HostArray] = field(default_factory=dict)  # by the leaf's path
@@ -64,21 +64,31 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Policy:
+    """Which checks to run, and how."""
+
     checks: frozenset[OptInName] = frozenset()
     skip: Mapping[CheckName, str] = field(default_factory=dict)  # with the reason
     allow: Mapping[GuardName, float] = field(default_factory=dict)  # infinity for "any"
     tolerance: Tolerance = field(default_factory=Tolerance)
     expect: Expectation = Expectation()
     seed: int = 0
-    # A fuzzed draw: a point where f is not smooth or not finite is passed over, the guarded run
-    # may be staged, and the checks spend as few evaluations as they can.
-    drawn: bool = False
+    quick: bool = False  # make as few further runs as possible
+    one_cotangent: bool = False  # try only the random cotangent
+    excuse_singular_points: bool = False  # a kink, a pole or an empty input is no fault
+    loose_tolerance: bool = False  # allow measured rounding beyond `tolerance`, and a 16-bit bias
+    prefer_staged: bool = False  # avoid eager runs, in which JAX compiles each operation anew
+
+    def for_fuzzing(self) -> Self:
+        """Return the policy for one of many inputs that the user did not choose."""
+        return replace(
+            self, quick=True, excuse_singular_points=True, loose_tolerance=True, prefer_staged=True
+        )
 
 
 @dataclass(frozen=True)
 class Problem:
     subject: Function
-    reference: Function  # takes the same leaves, widened; it may be the subject itself
+    reference: Function  # takes the same leaves in float64; it may be the subject itself
     leaves: Sequence[Leaf]
     policy: Policy = Policy()
     # The dims that the code must not loop over, with the sizes that each may take.

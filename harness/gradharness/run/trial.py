@@ -1,52 +1,378 @@
-"""One problem, run once under the guards: what every check is handed."""
+"""One problem and every run that the checks make of it."""
 
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self, TypeVar, cast
 
-from gradharness.backends.protocol import Backend
+from gradharness.backends.protocol import Arrays, FlatFunction
+from gradharness.core.dtypes import epsilon, is_inexact, widest
+from gradharness.core.errors import Unsupported
 from gradharness.core.findings import finding
+from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName, Phase
 from gradharness.core.results import Finding
 from gradharness.hooking.recorder import Recorder
-from gradharness.run import cotangents
-from gradharness.run.observe import CotangentMaker, Observation, RunFailed, observe
-from gradharness.run.problem import Problem
+from gradharness.oracle.comparison import same_shapes, within
+from gradharness.oracle.rounding import Values
+from gradharness.oracle.thresholds import FLOAT64, SAME_FUNCTION_RTOL, gross_rtol
+from gradharness.run import cotangents as kinds
+from gradharness.run.cotangents import CotangentKind
+from gradharness.run.derivatives import tangents_of
+from gradharness.run.layouts import LayoutChange, layout_changes
+from gradharness.run.observe import (
+    CotangentMaker,
+    Fetched,
+    Observation,
+    RunFailed,
+    call_on_arrays,
+    evaluate,
+    observe,
+    values,
+)
+from gradharness.run.own_faults import blame_hooks, require_working
+from gradharness.run.problem import Function, Problem
+
+T = TypeVar("T")
+
+_LEAVES_TRIED_ALONE = 4
+_OTHER_SEEDS = 4
 
 
-@dataclass(frozen=True)
 class Trial:
-    problem: Problem
-    recorder: Recorder
-    outcome: Observation | RunFailed
-    memo: dict[Any, Any] = field(default_factory=dict)  # work that several checks share
+    """A problem, its first run, and the means to run it again.
 
-    @classmethod
-    def of(cls, problem: Problem, make: CotangentMaker | None = None) -> Self:
-        subject, policy, recorder = problem.subject, problem.policy, Recorder()
+    A check runs f only through these methods. Runs that several checks need are made once.
+    """
+
+    def __init__(
+        self, problem: Problem, cotangents: CotangentMaker | None = None, *, guarded: bool = True
+    ) -> None:
+        """Make the first run. If it raises, a guarded trial keeps the failure as its `outcome`."""
+        self.problem, self.policy, self.backend = problem, problem.policy, problem.subject.backend
+        self.recorder = Recorder()
+        self._cotangents = cotangents or kinds.random(self.policy.seed)
+        self._cache: dict[Hashable, object] = {}
+        self.outcome = self._guarded_run() if guarded else self.run(writes=True)
+
+    def _guarded_run(self) -> Observation | RunFailed:
+        subject, leaves, seed = self.problem.subject, self.problem.leaves, self.policy.seed
+        f = subject.staged if self.policy.prefer_staged else subject
+
+        def run(recorder: Recorder | None) -> Observation:
+            return observe(subject, leaves, self._cotangents, seed, recorder=recorder, run_as=f)
+
+        require_working(self.backend)
         try:
-            observation = observe(
-                subject,
-                problem.leaves,
-                make or cotangents.signed(policy.seed),
-                policy.seed,
-                recorder=recorder,
-                run_as=subject.staged if policy.drawn else subject,
-            )
+            return run(self.recorder)
         except RunFailed as failure:
-            return cls(problem, recorder, failure)
-        return cls(problem, recorder, observation)
+            if not self.recorder.rule_reports:  # Else a rule's bad result is the likely cause.
+                blame_hooks(failure, self.backend, run)
+            return failure
 
-    @property
-    def backend(self) -> Backend:
-        return self.problem.subject.backend
+    def at(self, leaves: Sequence[Leaf], number: int = 0) -> Self:
+        """Return an unguarded trial at other inputs. `number` picks its random cotangent."""
+        problem = replace(self.problem, leaves=leaves)
+        return type(self)(problem, kinds.random(self.policy.seed + number), guarded=False)
+
+    def finding(self, check: CheckName, phase: Phase, message: str, **details: Any) -> Finding:
+        """Return a finding against the function as a whole."""
+        return finding(check, phase, message, self.problem.subject.site, **details)
+
+    # The first run
 
     @property
     def observation(self) -> Observation:
-        """Raises the run's failure if it did not finish, which skips the check that asks."""
+        """The first run. If that failed, this raises its failure, which skips the check."""
         if isinstance(self.outcome, RunFailed):
             raise self.outcome
         return self.outcome
 
-    def finding(self, check: CheckName, phase: Phase, message: str, **details: Any) -> Finding:
-        """A finding against the function as a whole."""
-        return finding(check, phase, message, self.problem.subject.site, **details)
+    def require_finished(self) -> None:
+        """Skip the calling check if the first run raised."""
+        _ = self.observation
+
+    @cached_property
+    def outputs(self) -> Values:
+        return values(self.observation.outputs)
+
+    @cached_property
+    def inexact_outputs(self) -> Sequence[Fetched]:
+        return [output for output in self.observation.outputs if is_inexact(output.info.dtype)]
+
+    @cached_property
+    def differentiated(self) -> Sequence[Leaf]:
+        """The leaves that have a gradient and at least one element."""
+        return [leaf for leaf in self.problem.leaves if leaf.grad and leaf.value.size]
+
+    @property
+    def has_elements(self) -> bool:
+        """Whether there is any element to differentiate, and any to differentiate it by."""
+        return bool(self.differentiated) and any(y.value.size for y in self.inexact_outputs)
+
+    @cached_property
+    def epsilon(self) -> float:
+        """That of the coarsest dtype that goes into f or comes out."""
+        dtypes = [output.info.dtype for output in self.observation.outputs]
+        return coarsest_epsilon(dtypes + [leaf.dtype for leaf in self.problem.leaves])
+
+    @cached_property
+    def is_float64(self) -> bool:
+        """Whether every inexact input has 64 bits."""
+        return in_float64(self.problem.leaves)
+
+    def gradients_fit(self, run: Observation) -> bool:
+        """Return whether each gradient of a run has its input's shape."""
+        inputs = {leaf.path: leaf.value for leaf in self.problem.leaves if leaf.grad}
+        return same_shapes(values(run.gradients), inputs)
+
+    # Further runs
+
+    def run(
+        self,
+        cotangents: Mapping[str, Leaf] | CotangentMaker | None = None,
+        *,
+        leaves: Sequence[Leaf] | None = None,
+        function: Function | None = None,
+        run_as: FlatFunction | None = None,
+        seed: int | None = None,
+        writes: bool = False,
+        twice: bool = False,
+    ) -> Observation:
+        """Run both passes with no guards. What is not given is as in the first run.
+
+        `observe` describes `run_as`, `writes` and `twice`.
+        """
+        function = function or self.problem.subject
+        if isinstance(cotangents, Mapping):
+            cotangents = self._for_outputs_of(function, cotangents)
+        return observe(
+            function,
+            self.problem.leaves if leaves is None else leaves,
+            cotangents or self._cotangents,
+            self.policy.seed if seed is None else seed,
+            run_as=run_as,
+            writes=writes,
+            twice=twice,
+        )
+
+    def evaluate(self, function: Function, leaves: Sequence[Leaf]) -> Values:
+        """Run a forward pass, and return its outputs under the subject's names for them."""
+        outputs = evaluate(function, leaves, self.policy.seed)
+        names = self._output_names(function)
+        return {names[output.path]: output.value for output in outputs}
+
+    def infer(self) -> list[Fetched]:
+        """Run the subject's forward pass as inference does, where it knows of no gradient."""
+        return evaluate(self.problem.subject, self.problem.leaves, self.policy.seed, inference=True)
+
+    def call(self, work: Callable[[Arrays], T], leaves: Sequence[Leaf], phase: Phase) -> T:
+        """Call `work`, which transforms and runs f itself, on fresh arrays for the leaves."""
+        return call_on_arrays(self.backend, leaves, self.policy.seed, work, phase)
+
+    def jvp(self, given: Sequence[Leaf], only: str | None = None) -> dict[str, Fetched]:
+        """Return the outputs' tangents, given the inputs and the tangents of all or `only` one."""
+        subject = self.problem.subject
+        leaves = [replace(x, grad=x.grad and only in (None, x.path)) for x in self.problem.leaves]
+        function = self._cached(
+            ("jvp", only),
+            lambda: Function(self.backend, lambda a: tangents_of(subject, leaves, a), subject.site),
+        )
+        with self.retrying_eagerly(function, given):
+            tangents = evaluate(function, given, self.policy.seed)
+        pairs = zip(self.observation.outputs, tangents, strict=True)
+        return {y.path: replace(t, path=y.path) for y, t in pairs if is_inexact(y.info.dtype)}
+
+    @contextmanager
+    def retrying_eagerly(self, function: Function, leaves: Sequence[Leaf]) -> Iterator[None]:
+        """If a staged run fails inside, run eagerly, where a missing rule is `Unsupported`."""
+        try:
+            yield
+        except RunFailed:
+            self.call(function, leaves, "forward")
+            raise
+
+    def _for_outputs_of(self, function: Function, cotangents: Mapping[str, Leaf]) -> CotangentMaker:
+        """Carry the subject's cotangents over to the outputs of `function`, in their dtypes."""
+
+        def make(outputs: Sequence[Fetched]) -> list[Leaf | None]:
+            names = self._output_names(function)
+            given = [cotangents.get(names[output.path]) for output in outputs]
+            return [
+                leaf and replace(output.as_leaf(leaf.value), layout=leaf.layout, view=leaf.view)
+                for output, leaf in zip(outputs, given, strict=True)
+            ]
+
+        return make
+
+    def _output_names(self, function: Function) -> dict[str, str]:
+        """Map a function's output paths to the subject's, by position if the names differ."""
+        ours, theirs = list(self.outputs), function.output_paths
+        by_position = len(ours) == len(theirs) and set(ours) != set(theirs)
+        return dict(zip(theirs, ours if by_position else theirs, strict=True))
+
+    def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gave the first time, or raise its `RunFailed` again."""
+        if key not in self._cache:
+            try:
+                self._cache[key] = make()
+            except RunFailed as failure:
+                self._cache[key] = failure
+        if isinstance(outcome := self._cache[key], RunFailed):
+            raise outcome
+        return cast(T, outcome)
+
+    # With other cotangents and layouts
+
+    @cached_property
+    def cotangent_kinds(self) -> Sequence[CotangentKind]:
+        """The kinds to try after the random cotangent."""
+        policy = self.policy
+        further = kinds.further_kinds(self.inexact_outputs, policy.seed, quick=policy.quick)
+        return [] if policy.one_cotangent else list(further)
+
+    def run_with(self, kind: CotangentKind, *, eager: bool = False) -> Observation:
+        run_as = self.problem.subject if eager else None
+        return self._cached((kind, eager), lambda: self.run(kind.make, run_as=run_as, writes=True))
+
+    def runs_by_cotangent(self) -> Iterator[tuple[CotangentKind | None, Observation]]:
+        """Yield the first run, then one for each further kind of cotangent that does not raise."""
+        yield None, self.observation
+        for kind in self.cotangent_kinds:
+            with suppress(RunFailed):
+                yield kind, self.run_with(kind)
+
+    @cached_property
+    def layout_changes(self) -> Sequence[LayoutChange]:
+        if not self.backend.mutable:
+            return []
+        leaves, cotangents = self.problem.leaves, self.observation.cotangents
+        has_views, quick = self.backend.has_views, self.policy.quick
+        return list(layout_changes(leaves, cotangents, has_views=has_views, quick=quick))
+
+    def run_in_layout(self, change: LayoutChange, like: Observation) -> Observation:
+        """Repeat a run in other layouts. Only the first is kept, to serve as a rerun too."""
+
+        def run() -> Observation:
+            leaves = change.of_inputs(self.problem.leaves)
+            return self.run(change.of_cotangents(like.cotangents), leaves=leaves)
+
+        is_first = like is self.observation and change == self.layout_changes[0]
+        return self._cached(change, run) if is_first else run()
+
+    # In float64
+
+    @cached_property
+    def float64_leaves(self) -> Sequence[Leaf]:
+        return widened(self.problem.leaves)
+
+    def float64_run(self, function: Function, like: Observation) -> Observation:
+        """Run both passes of a function in float64, with the cotangents of another run."""
+        if function is self.problem.subject and self.is_float64:
+            return like
+
+        def run() -> Observation:
+            return self.run(like.cotangents, leaves=self.float64_leaves, function=function)
+
+        return self._cached(("float64 run", function), run) if like is self.observation else run()
+
+    def float64_outputs(self, function: Function) -> Values:
+        def outputs() -> Values:
+            if function is self.problem.subject and not (self.policy.quick or self.is_float64):
+                # It will be differentiated too, and one compiled program can serve for both.
+                try:
+                    return values(self.float64_run(function, self.observation).outputs)
+                except RunFailed as failure:
+                    if failure.phase == "forward":
+                        raise
+            return self.evaluate(function, self.float64_leaves)
+
+        return self._cached(("float64 outputs", function), outputs)
+
+    def runs_in_float64(self, function: Function) -> bool:
+        try:
+            return same_shapes(self.float64_outputs(function), self.outputs)
+        except (RunFailed, Unsupported):
+            return False
+
+    @cached_property
+    def is_exact_in_float64(self) -> bool:
+        """Whether the subject, given float64, gives what the reference does."""
+        functions = self.problem.subject, self.problem.reference
+        if not all(map(self.runs_in_float64, functions)):
+            return False
+        ours, theirs = map(self.float64_outputs, functions)
+        return ours is theirs or within(ours, theirs, SAME_FUNCTION_RTOL)
+
+    # With other seeds
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether f depends on the seed, by more than the order of atomic additions explains."""
+        first, rtol = self.observation, gross_rtol(self.epsilon) / 4
+        for offset in range(1, 1 + _OTHER_SEEDS):
+            run = self.run(seed=self.policy.seed + offset)
+            pairs: list[tuple[Values, Values]] = [(values(run.outputs), self.outputs)]
+            if self.has_zero_inputs:
+                pairs.append((values(run.gradients), values(first.gradients)))
+            if not all(same_shapes(*pair) and within(*pair, rtol) for pair in pairs):
+                return True
+        return False
+
+    @property
+    def has_zero_inputs(self) -> bool:
+        """Whether an input holds a zero, over which a random mask changes only the gradient."""
+        return not all(leaf.value.all() for leaf in self.problem.leaves if leaf.grad)
+
+    # For hand-written rules, which often have a path for a frozen input or an unused output
+
+    @property
+    def tries_rules(self) -> bool:
+        """Whether to make the runs that only a hand-written rule can fail."""
+        recorder = self.recorder
+        return bool(recorder.rule_sites or recorder.compiled_rules) and not self.policy.quick
+
+    @property
+    def leaves_tried_alone(self) -> Sequence[Leaf]:
+        several = self.tries_rules and len(self.differentiated) > 1
+        return self.differentiated[:_LEAVES_TRIED_ALONE] if several else []
+
+    @cached_property
+    def with_frozen_inputs(self) -> Mapping[str, "Trial"]:
+        """A guarded trial with each leaf alone differentiated, by its label."""
+        trials = {}
+        for leaf in self.leaves_tried_alone:
+            leaves = [replace(x, grad=x is leaf) for x in self.problem.leaves]
+            with suppress(Unsupported):
+                alone = Trial(replace(self.problem, leaves=leaves))
+                trials[f"with only {leaf.path} differentiated,"] = alone
+        return trials
+
+    @cached_property
+    def partial_uses(self) -> Mapping[str, "Trial"]:
+        """The guarded trials with frozen inputs or unused outputs that did not raise."""
+        if not self.tries_rules or isinstance(self.outcome, RunFailed):
+            return {}
+        trials = dict(self.with_frozen_inputs)
+        for kind in kinds.each_output_alone(self.inexact_outputs, self.policy.seed):
+            with suppress(Unsupported):
+                trials[f"with {kind.name},"] = Trial(self.problem, kind.make)
+        return {how: t for how, t in trials.items() if isinstance(t.outcome, Observation)}
+
+
+def coarsest_epsilon(dtypes: Iterable[str]) -> float:
+    return max((epsilon(dtype) for dtype in set(dtypes) if is_inexact(dtype)), default=FLOAT64)
+
+
+def in_float64(leaves: Sequence[Leaf]) -> bool:
+    return all(leaf.dtype == widest(leaf.dtype) for leaf in leaves)
+
+
+def widened(leaves: Iterable[Leaf]) -> list[Leaf]:
+    return [leaf if in_float64([leaf]) else leaf.widened() for leaf in leaves]
+
+
+def renamed(leaves: Iterable[Leaf], role: str, **changes: Any) -> list[Leaf]:
+    """Return the leaves under the paths "role(path)", so that they can stand beside the inputs."""
+    return [replace(leaf, path=f"{role}({leaf.path})", **changes) for leaf in leaves]

@@ -32,7 +32,7 @@ def run_draw(
     backend = builder.backend
     try:
         problem = builder.problem(variant, scalable=False)
-        result = run(replace(problem, policy=replace(problem.policy, drawn=True)), only)
+        result = run(replace(problem, policy=problem.policy.for_fuzzing()), only)
     except HarnessError as error:  # If it were raised to Hypothesis, that would shrink it.
         return error_result(backend.name, backend.device, str(error), None, "harness")
     except RunFailed as failure:  # A module's factory raised at these sizes.

@@ -1,0 +1,1 @@
+"""The checks of values and derivatives against the truth."""

@@ -1,0 +1,82 @@
+"""`gradient`: the reverse-mode gradient against `expect` and against finite differences."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradharness.checks.derivatives.expectation import against_expectation
+from gradharness.checks.errors import blame_rule
+from gradharness.checks.numeric_trial import NumericTrial
+from gradharness.checks.reference.compare import compare_gradients
+from gradharness.checks.reference.examine import MISSHAPEN
+from gradharness.checks.reference.precision import Precision
+from gradharness.checks.variants import check_variants
+from gradharness.core.results import Finding, Remark, Report
+from gradharness.oracle.comparison import Comparison, all_finite
+from gradharness.oracle.rounding import Values
+from gradharness.run.cotangents import ONES
+from gradharness.run.observe import values
+from gradharness.run.trial import Trial
+
+
+def gradient(trial: NumericTrial) -> Iterator[Report]:
+    reports = list(_against_the_truth(trial))
+    yield from (blame_rule(trial, r) if isinstance(r, Finding) else r for r in reports)
+    if all(isinstance(report, Remark) and report.status == "note" for report in reports):
+        yield from check_variants("gradient", trial, in_addition=True)
+
+
+def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
+    if not trial.gradients_fit(trial.observation):
+        reported = "shape" not in trial.policy.skip
+        yield Remark("gradient", "skipped" if reported else "inconclusive", MISSHAPEN)
+        return
+    if expected := trial.policy.expect.grad:
+        yield from _against_expectation(trial)
+    if not trial.inexact_outputs:
+        reason = "f returns no floating-point array, so it has no gradient to check"
+        yield Remark("gradient", "inconclusive", reason)
+    elif not trial.has_elements:
+        yield from [] if expected else _with_no_elements(trial)
+    elif any(leaf.path not in expected for leaf in trial.differentiated):
+        for path in trial.reference.symmetric:
+            reason = f"f reads one triangle of {path}, so it was checked as a symmetric matrix"
+            yield Remark("gradient", "note", reason)
+        verdict = trial.gradient_verdict
+        yield from verdict.findings
+        yield from (Remark("gradient", "note", note) for note in verdict.notes)
+        if verdict.doubt:
+            yield Remark("gradient", "inconclusive", verdict.doubt.message)
+
+
+def _with_no_elements(trial: Trial) -> list[Report]:
+    """Check that every gradient is zero, though that says nothing of the rule."""
+    found: list[Report] = [
+        trial.finding("gradient", "backward", f"the output is empty, yet {path} has a gradient")
+        for path, gradient in values(trial.observation.gradients).items()
+        if gradient.any()
+    ]
+    empty = "outputs" if trial.differentiated else "inputs"
+    return found or [Remark("gradient", "not_applicable", f"the {empty} have no elements")]
+
+
+def _against_expectation(trial: Trial) -> Iterator[Report]:
+    run = trial.run_with(ONES, eager=True)  # A compiler may hide the fault that the user would get.
+    found, expected = values(run.gradients), dict(trial.policy.expect.grad)
+    not_finite = [path for path in expected if path in found and not np.isfinite(found[path]).all()]
+    for path in not_finite if not_finite and _fails_finite(trial) else ():
+        yield Remark("gradient", "skipped", f"the gradient of {path} is not finite")
+        del expected[path]
+
+    def compare(found: Values, right: Values) -> Comparison:
+        precision, subject = Precision(trial.epsilon), trial.problem.subject
+        return compare_gradients(trial, precision, found, right, run.cotangents, subject, "literal")
+
+    yield from against_expectation(trial, "gradient", found, expected, compare)
+
+
+def _fails_finite(trial: Trial) -> bool:
+    """Return whether `finite` reports this trial, so that a NaN need not be reported twice."""
+    if "finite" in trial.policy.skip or not all_finite(trial.outputs):
+        return False
+    return not all(all_finite(values(run.gradients)) for _, run in trial.runs_by_cotangent())

@@ -1,0 +1,1 @@
+"""What the numeric checks take for the truth, and how closely they hold f to it."""

@@ -1,1 +1,0 @@
-"""What the numeric checks have in common: their runs, their reference and their comparisons."""

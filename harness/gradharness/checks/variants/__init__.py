@@ -1,0 +1,50 @@
+"""Other ways to run f, none of which may change its result. To add one, add it to the table."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+
+from gradharness.checks.numeric_trial import NumericTrial
+from gradharness.checks.variants import rule_reuse, same_call, transforms
+from gradharness.checks.variants.driver import Variant, try_variants
+from gradharness.core.names import CheckName
+from gradharness.core.results import Remark, Report
+
+# By the check that reports them. Each function yields the variants that apply to a trial.
+VARIANTS: dict[CheckName, list[Callable[[NumericTrial], Iterable[Variant]]]] = {
+    "value": [same_call.undifferentiated],
+    "gradient": [
+        same_call.scaled_cotangent,
+        rule_reuse.one_leaf_alone,
+        rule_reuse.called_twice,
+        rule_reuse.module_called_twice,
+    ],
+    "layout": [same_call.other_layouts],
+    "repeatable": [rule_reuse.second_backward_pass],
+    "forward_mode": [rule_reuse.one_tangent_alone],
+    "compiled": [transforms.compiled],
+    "batched": [transforms.batched],
+}
+
+
+def check_variants(
+    check: CheckName, trial: NumericTrial, *, in_addition: bool = False
+) -> Iterator[Report]:
+    """Try a check's variants, as the whole check or `in_addition` to what it has verified."""
+    trial.require_finished()
+    variants = chain.from_iterable(applicable(trial) for applicable in VARIANTS[check])
+    return try_variants(check, trial, variants, in_addition=in_addition)
+
+
+def layout(trial: NumericTrial) -> Iterator[Report]:
+    """Check that the same numbers, laid out otherwise in memory, give the same gradient."""
+    if not trial.backend.mutable:
+        yield Remark("layout", "not_applicable", f"{trial.backend.name} arrays have no layout")
+    elif not trial.layout_changes:
+        yield Remark("layout", "not_applicable", "no array has more than one element")
+    else:
+        yield from check_variants("layout", trial)
+
+
+def repeatable(trial: NumericTrial) -> Iterable[Report]:
+    """Check that two runs agree, and then two backward passes over one graph."""
+    return trial.rerun_findings or check_variants("repeatable", trial, in_addition=True)
