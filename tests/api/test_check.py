@@ -117,7 +117,7 @@ def test_which_arrays_are_differentiated():
     assert failed(result_of(f, a, b, index)) == {"gradient"}
     assert paths(check(f, a, b, index, wrt="a")) == ["a"]
     result = check(f, a.requires_grad_(), b, index)
-    assert "not differentiated, having no requires_grad: b" in said(result)
+    assert "no requires_grad, so their gradients were not checked: b" in said(result)
 
 
 def test_a_reference_beside_a_module_must_see_its_parameters():

@@ -1,4 +1,4 @@
-"""A call `f(*args)` taken apart into its arrays, and put together again around others."""
+"""Finding the arrays in a call `f(*args)`, and repeating the call with others in their place."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, runtime_checkable
 
 from gradharness.backends.protocol import Arrays, Backend
-from gradharness.core.source_lines import definition_site
+from gradharness.core.source_lines import definition_site, positional_names
 from gradharness.core.trees import Array, Flat, flatten
 from gradharness.run.problem import Function
 
@@ -21,20 +21,18 @@ class MetadataCopier(Protocol):
 
     def has_tensor_metadata(self, array: Array) -> bool: ...
 
-    def copy_tensor_metadata(
-        self, originals: Arrays, stand_ins: Arrays, *, hooks: bool
-    ) -> None: ...
+    def copy_tensor_metadata(self, originals: Arrays, copies: Arrays, *, hooks: bool) -> None: ...
 
 
 def contents(f: Callable[..., Any]) -> tuple[Any, Rebuild]:
-    """Whatever in a callable may hold arrays, and how to make the callable from that."""
+    """Return the part of a callable that may hold arrays, and how to rebuild it from that."""
     if isinstance(f, types.MethodType):
         return f.__self__, lambda owner: types.MethodType(f.__func__, owner)
     if isinstance(f, functools.partial):
         inner, rebuild = contents(f.func)
         parts = {"func": inner, "args": f.args, "keywords": f.keywords}
         return parts, lambda p: functools.partial(rebuild(p["func"]), *p["args"], **p["keywords"])
-    return f, lambda twin: twin
+    return f, lambda copy: copy
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Call:
 
     @functools.cached_property
     def arrays(self) -> Flat:
-        """An array that is given twice is one leaf, under its first name."""
+        """All the call's arrays. One that is given twice is one leaf, under its first name."""
         first: dict[int, tuple[str, Array]] = {}
         state: set[str] = set()
         for part in (*self.args, *self.kwargs.values(), self.own):
@@ -71,11 +69,11 @@ class Call:
         paths, arrays = [path for path, _ in first.values()], [a for _, a in first.values()]
         return Flat(paths, arrays, state, list)
 
-    def function(self, stand_in: Callable[..., Any] | None = None) -> Function:
-        """f as a function of `arrays`; or `stand_in`, which takes the same arguments."""
-        f = self.f if stand_in is None else stand_in
+    def function(self, reference: Callable[..., Any] | None = None) -> Function:
+        """Return f, or a `reference` with the same arguments, as a function of `arrays`."""
+        f = self.f if reference is None else reference
         holder, rebuild = contents(f)
-        own = self.own if stand_in is None else self._twin_of_own(flatten(holder, self.backend))
+        own = self.own if reference is None else self._matching_own(flatten(holder, self.backend))
         position = {id(array): index for index, array in enumerate(self.arrays.arrays)}
         originals, copier = self.arrays.arrays, self._metadata_copier()
 
@@ -84,11 +82,11 @@ class Call:
                 return [arrays[position[id(array)]] for array in part.arrays]
 
             if copier is not None:
-                copier.copy_tensor_metadata(originals, arrays, hooks=stand_in is None)
-            twin = rebuild(own.rebuild(new(self.own))) if own else f
+                copier.copy_tensor_metadata(originals, arrays, hooks=reference is None)
+            copy = rebuild(own.rebuild(new(self.own))) if own else f
             args = [part.rebuild(new(part)) for part in self.args]
             return _invoke(
-                twin, *args, **{k: part.rebuild(new(part)) for k, part in self.kwargs.items()}
+                copy, *args, **{k: part.rebuild(new(part)) for k, part in self.kwargs.items()}
             )
 
         return Function(self.backend, call, definition_site(f))
@@ -101,7 +99,7 @@ class Call:
             return backend
         return None
 
-    def _twin_of_own(self, theirs: Flat) -> Flat | None:
+    def _matching_own(self, theirs: Flat) -> Flat | None:
         if not self.own.arrays:
             return None if theirs.arrays else theirs
         if [a.shape for a in theirs.arrays] != [a.shape for a in self.own.arrays]:
@@ -113,7 +111,7 @@ class Call:
         return theirs
 
     def left_on_host(self) -> Iterator[str]:
-        """The names that f closes over, and that hold arrays on the host."""
+        """Yield the names that f closes over, and that hold arrays on the host."""
         f = inspect.unwrap(getattr(self.f, "func", self.f))
         code = getattr(f, "forward", f)
         if not inspect.isfunction(code) and not inspect.ismethod(code):
@@ -126,16 +124,13 @@ class Call:
 
 
 def _invoke(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A frame that `torch.compile` can take whole, even when f is one of torch's own modules."""
+    """Call f, in a frame that `torch.compile` can trace even when f is one of torch's modules."""
     return f(*args, **kwargs)
 
 
 def argument_names(f: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(getattr(f, "forward", f)).parameters.values())
-    except (TypeError, ValueError):  # a built-in function
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    """Return the names by which findings call f's first `count` arguments."""
+    names = positional_names(getattr(f, "forward", f))
     if not names and count == 1:
         return ["x"]
     return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]

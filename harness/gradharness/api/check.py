@@ -15,7 +15,7 @@ from gradharness.api.check_options import (
     with_domains,
     with_respect_to,
 )
-from gradharness.api.hints import on_failures, on_what_is_held_fixed
+from gradharness.api.hints import notes_on_failure, notes_on_fixed_values
 from gradharness.backends import backend_for, backend_named
 from gradharness.checks.runner import run
 from gradharness.core.errors import CheckFailed, HarnessError, NotVerified
@@ -24,7 +24,7 @@ from gradharness.core.names import CheckName
 from gradharness.core.results import Result
 from gradharness.hooking.recorder import quiet
 from gradharness.report.text import explain
-from gradharness.run.capture import capture, unmarked
+from gradharness.run.capture import capture, lacking_requires_grad
 from gradharness.run.problem import Problem
 
 _NOT_THE_USERS = "This is a fault in gradharness, not in the code under test."
@@ -77,7 +77,7 @@ def check(
             asked = read_checks(checks)
             policy = read_policy(asked, skip, allow, tolerance, seed)
             with quiet():
-                call = _take_apart(f, args, kwargs or {}, backend, read_device(device))
+                call = _find_arrays(f, args, kwargs or {}, backend, read_device(device))
                 leaves = kept_on_host(host, with_domains(domain or {}, _leaves(call, wrt)))
             subject = truth = call.function()
             if reference is not None:
@@ -87,8 +87,8 @@ def check(
 
         result = _run(Problem(subject, truth, leaves, policy))
         arguments = dict(zip(argument_names(f, len(args)), args, strict=True)) | dict(kwargs or {})
-        held_fixed = on_what_is_held_fixed(call, arguments) if wrt is None else ()
-        remarks = [*result.remarks, *held_fixed, *on_failures(result, call, args)]
+        held_fixed = notes_on_fixed_values(call, arguments) if wrt is None else ()
+        remarks = [*result.remarks, *held_fixed, *notes_on_failure(result, call, args)]
     result = replace(result, remarks=remarks, seconds=time.perf_counter() - started)
     if result.outcome == "failed":
         raise CheckFailed(explain(result), result)
@@ -108,7 +108,7 @@ def _callable(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
     return f
 
 
-def _take_apart(
+def _find_arrays(
     f: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -129,7 +129,7 @@ def _leaves(call: Call, wrt: object) -> list[Leaf]:
     leaves = capture(call.arrays, call.backend)
     if wrt is not None:
         leaves = with_respect_to(wrt, leaves)
-    elif fixed := unmarked(call.arrays):
+    elif fixed := lacking_requires_grad(call.arrays):
         leaves = [replace(leaf, grad=leaf.grad and leaf.path not in fixed) for leaf in leaves]
     if not any(leaf.grad for leaf in leaves):
         arrays = ", ".join(f"{leaf.path} ({leaf.dtype})" for leaf in leaves[:8])

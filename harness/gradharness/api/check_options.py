@@ -1,4 +1,4 @@
-"""The keywords of `check`, validated, with errors that say what was expected."""
+"""Validating the keywords of `check`, with errors that say what was expected."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -68,7 +68,7 @@ def _read_tolerance(tolerance: object) -> Tolerance:
 
 
 def read_device(device: object) -> str:
-    """A framework's own handle will do, if it prints as one of the names."""
+    """Return the device's name. A framework's own handle will do, if it prints as a name."""
     if str(device) not in DEVICE_CHOICES:
         raise ValueError(
             f"unknown device {str(device)!r}: expected one of {', '.join(DEVICE_CHOICES)}"
@@ -77,9 +77,9 @@ def read_device(device: object) -> str:
 
 
 def with_respect_to(wrt: object, leaves: Sequence[Leaf]) -> list[Leaf]:
-    """Only the leaves that `wrt` names, or that lie in a container it names, are differentiated.
+    """Differentiate only the leaves that `wrt` names, or that lie in a container that it names.
 
-    A frozen parameter is, too, if it is named itself.
+    A frozen parameter is differentiated only if it is named itself.
     """
     names = _names("wrt", wrt)
     chosen = _paths("wrt", names, leaves)
@@ -93,14 +93,20 @@ def kept_on_host(host: object, leaves: Sequence[Leaf]) -> list[Leaf]:
 
 
 def _paths(keyword: str, given: object, leaves: Sequence[Leaf]) -> set[str]:
-    return {leaf.path for name in _names(keyword, given) for leaf in _under(keyword, name, leaves)}
+    return {
+        leaf.path
+        for name in _names(keyword, given)
+        for leaf in _leaves_named(keyword, name, leaves)
+    }
 
 
 def with_domains(domains: object, leaves: Sequence[Leaf]) -> list[Leaf]:
     if not isinstance(domains, Mapping):
         raise TypeError(f'domain maps arguments to domains, as in {{"a": "spd"}}: {domains!r}')
     _names("domain", list(domains.values()), get_args(Domain))
-    given = {x.path: domains[name] for name in domains for x in _under("domain", name, leaves)}
+    given = {
+        x.path: domains[name] for name in domains for x in _leaves_named("domain", name, leaves)
+    }
     for leaf in leaves:
         if leaf.path in given and not _lies_in(leaf, given[leaf.path]):
             raise ValueError(f"domain calls {leaf.path} {given[leaf.path]}, which it is not")
@@ -114,7 +120,7 @@ def _lies_in(leaf: Leaf, domain: Domain) -> bool:
     return is_symmetric(matrix, conjugate=False) or is_symmetric(matrix, conjugate=True)
 
 
-def _under(keyword: str, name: str, leaves: Sequence[Leaf]) -> list[Leaf]:
+def _leaves_named(keyword: str, name: str, leaves: Sequence[Leaf]) -> list[Leaf]:
     found = [x for x in leaves if x.path == name or x.path.startswith((f"{name}.", f"{name}["))]
     if not found:
         paths = ", ".join(leaf.path for leaf in leaves[:20])

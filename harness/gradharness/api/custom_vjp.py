@@ -19,7 +19,7 @@ from gradharness.core.source_lines import Site, definition_site
 from gradharness.core.trees import Array, Flat, child_path, flatten, open_node
 from gradharness.hooking.cotangent_match import inspect_cotangent
 from gradharness.hooking.recorder import report_rule, report_rule_site
-from gradharness.hooking.write_detection import lending
+from gradharness.hooking.write_detection import detect_rule_writes
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -66,7 +66,7 @@ class custom_vjp:
                 raise TypeError(f"{self._name} has no rule: add one with @{self._name}.backward")
             arguments = inputs.rebuild(arrays)
             matcher = _Matcher(backend, f"the rule of {self._name}", definition_site(self._rule))
-            with lending(cotangents, backend.peek, matcher.rule, matcher.site):
+            with detect_rule_writes(cotangents, backend.peek, matcher.rule, matcher.site):
                 returned = self._rule(outputs.rebuild(cotangents), *arguments, **bound.kwargs)
             report_rule_site(matcher.site)
             return list(matcher.arguments(_positional_names(bound), arguments, returned))
@@ -87,7 +87,7 @@ def _positional_names(bound: inspect.BoundArguments) -> list[str]:
 
 @dataclass(frozen=True)
 class _Matcher:
-    """Pairs what a rule returned with the rule's inputs, before a framework can tidy it."""
+    """Pairs what a rule returned with its inputs, before a framework can cast or move it."""
 
     backend: Backend
     rule: str
@@ -135,7 +135,7 @@ class _Matcher:
         failed = inspect_cotangent(self.rule, path, expected, found, self.site)
         if "shape" in failed:
             raise BadCotangent(f"what {self.rule} returns is {found}, but {path} is {expected}")
-        # Mended, so that the pass goes on and the other checks have their say.
+        # Corrected here, so that the pass goes on and the other checks can run.
         if "device" in failed:
             cotangent = backend.move(cotangent, "host" if expected.device == "cpu" else "device")
         if "dtype" in failed:

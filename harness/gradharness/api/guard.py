@@ -1,4 +1,4 @@
-"""`guard`: the device checks around any code, for people with no case file."""
+"""`guard`: the device checks around any block of code."""
 
 import functools
 import inspect
@@ -27,7 +27,7 @@ from gradharness.core.source_lines import Site, definition_site, user_site
 from gradharness.hooking.recorder import Recorder
 from gradharness.report.text import explain
 from gradharness.run.allowances import judge, read_allowances, tally
-from gradharness.run.watching import one_pass, watching
+from gradharness.run.arming import one_pass, watching
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -131,12 +131,12 @@ class guard:
 
 
 def _simulated_operations(backend: Backend) -> int:
-    """A guard on a real GPU also watches the simulated device, in case the arrays are there."""
+    """Count operations on the simulated device, which a guard on a real GPU watches too."""
     return sum(each.operations_run() or 0 for each in created(backend.name))
 
 
 def _doubts(backend: Backend, recorder: Recorder, simulated: int) -> Iterator[str]:
-    """Why a block that has passed may prove less than it seems to."""
+    """Yield the reasons why a block that has passed may prove less than it seems to."""
     if recorder.unaudited:
         yield f"not audited, so a read in compiled code would go unseen: {recorder.unaudited}"
     counted = recorder.audit or backend.operations_run() is not None

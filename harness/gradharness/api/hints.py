@@ -1,16 +1,18 @@
-"""Notes on how `check` was called, for what its caller may not have meant."""
+"""Notes that point out likely mistakes in how `check` was called."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradharness.api.call_arrays import Call
-from gradharness.api.overlooked import overlooked
-from gradharness.core.results import Remark, Result
-from gradharness.run.capture import unmarked
+import numpy as np
 
-# By what f raised.
-_WAYS_OUT = {
+from gradharness.api.call_arrays import Call
+from gradharness.core.results import Remark, Result
+from gradharness.core.trees import Dialect, child_path, open_node
+from gradharness.run.capture import lacking_requires_grad
+
+# By a pattern in the exception that f raised.
+_ADVICE = {
     "not differentiable with respect to": "name the arguments to differentiate with wrt=[...]",
     "(doesn't|does not) require grad": "only what is differentiated has requires_grad: name the "
     "tensor in wrt=[...], or call requires_grad_() on it inside f",
@@ -20,27 +22,30 @@ _WAYS_OUT = {
 }
 
 
-def on_what_is_held_fixed(call: Call, arguments: Mapping[str, Any]) -> Iterator[Remark]:
-    if fixed := unmarked(call.arrays):
-        reason = f"not differentiated, having no requires_grad: {', '.join(fixed)}"
-        yield Remark("gradient", "note", reason)
-    if others := list(overlooked(arguments, call.backend)):
+def notes_on_fixed_values(call: Call, arguments: Mapping[str, Any]) -> Iterator[Remark]:
+    if fixed := lacking_requires_grad(call.arrays):
         reason = (
-            f"not differentiated, being no {call.backend.name} array in a container that can be "
-            f"rebuilt: {', '.join(others[:8])}{', ...' * (len(others) > 8)}"
+            f"these have no requires_grad, so their gradients were not checked: {', '.join(fixed)}"
+        )
+        yield Remark("gradient", "note", reason)
+    if others := list(_ignored_numbers(arguments, call.backend)):
+        named = ", ".join(others[:8]) + ", ..." * (len(others) > 8)
+        reason = (
+            f"these are not {call.backend.name} arrays, or their container cannot be rebuilt, so "
+            f"their gradients were not checked: {named}"
         )
         yield Remark("gradient", "note", reason)
 
 
-def on_failures(result: Result, call: Call, args: tuple[Any, ...]) -> Iterator[Remark]:
+def notes_on_failure(result: Result, call: Call, args: tuple[Any, ...]) -> Iterator[Remark]:
     found = next((f for f in result.findings if f.check in ("device", "transfer", "error")), None)
     if found is None:
         return
-    for symptom, way_out in _WAYS_OUT.items():
+    for symptom, advice in _ADVICE.items():
         if re.search(symptom, found.message):
-            yield Remark(found.check, "note", way_out)
-    is_a_misfit = found.exception in ("TypeError", "AttributeError")
-    if is_a_misfit and len(args) == 1 and type(args[0]) is tuple:
+            yield Remark(found.check, "note", advice)
+    wrong_arguments = found.exception in ("TypeError", "AttributeError")
+    if wrong_arguments and len(args) == 1 and type(args[0]) is tuple:
         yield Remark(
             found.check,
             "note",
@@ -54,3 +59,42 @@ def on_failures(result: Result, call: Call, args: tuple[Any, ...]) -> Iterator[R
             f"the device. Pass {names} as an argument, or move it with to_device, or check with "
             'device="cpu"',
         )
+
+
+def _ignored_numbers(tree: Any, dialect: Dialect) -> Iterator[str]:
+    """Yield the paths of Python floats, other libraries' arrays, and arrays that are sealed in."""
+    seen: dict[int, object] = {}  # kept alive, so that their ids stay theirs
+
+    def walk(value: Any, path: str, sealed: bool) -> Iterator[str]:
+        if dialect.is_array(value) and not _holds_objects(value):
+            if sealed:
+                yield path
+        elif _is_inexact(value):
+            yield path
+        elif id(value) not in seen and not callable(value):  # A module's floats are its settings.
+            seen[id(value)] = value
+            node = open_node(value, dialect)
+            opened = node.children if node else {}
+            for key, child in (opened or _sealed_children(value)).items():
+                yield from walk(child, child_path(path, key), sealed or not opened)
+
+    return walk(tree, "", False)
+
+
+def _holds_objects(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+def _is_inexact(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "fc"
+    return isinstance(value, float | complex)
+
+
+def _sealed_children(value: Any) -> Mapping[Any, Any]:
+    """Return the children of a container that cannot be rebuilt around other arrays."""
+    if _holds_objects(value):
+        return dict(enumerate(value.flat))
+    if isinstance(value, set | frozenset):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else {}

@@ -10,17 +10,17 @@ Tree = TypeVar("Tree")
 
 
 def namespace(backend: str) -> Any:
-    """The Array API namespace that a case sees as `xp`."""
+    """Return the Array API namespace that a case sees as `xp`."""
     return backend_named(backend).xp
 
 
 def accelerator(backend: str, device: str = "auto") -> Any:
-    """The framework's own handle on the GPU if there is one, else on the simulated device."""
+    """Return the framework's handle on the GPU if there is one, else on the simulated device."""
     return backend_named(backend, device).accelerator
 
 
 def device_of(x: Any) -> Any:
-    """What `device=` takes to make an array beside `x`, also under JAX tracing."""
+    """Return what `device=` takes to make an array beside `x`, also under JAX tracing."""
     backend = backend_for(x)
     if backend is None:
         raise TypeError(f"device_of needs an array, and a {type(x).__name__} holds none")

@@ -17,7 +17,7 @@ NOWHERE = "none"  # the device of an item that was skipped before its backend wa
 
 @dataclass(frozen=True)
 class ArrayInfo:
-    """The space an array lives in. A gradient must live in its input's."""
+    """An array's shape, dtype and device, which a gradient must share with its input."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -76,7 +76,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Remark:
-    """Something to say about a check that is not a failure of it."""
+    """What a check says that is not a failure: a note, or why it could not run or decide."""
 
     check: CheckName
     status: Literal["note", "inconclusive", "not_applicable", "skipped"]

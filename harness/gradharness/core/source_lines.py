@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from traceback import walk_stack, walk_tb
 from types import FrameType
@@ -17,7 +17,7 @@ _PROXIES = frozenset({"array_api_extra", "gradharness"})
 _RUNNERS = frozenset({"_pytest", "execnet", "hypothesis", "optree", "pluggy", "pytest", "xdist"})
 _NOT_THE_USERS = _FRAMEWORKS | _PROXIES | _RUNNERS | sys.stdlib_module_names
 
-# A frame of such a module stands where a user's would, and nothing beyond it is to blame.
+# These modules call the code under test, so no frame beyond them is to blame.
 _BOUNDARIES = frozenset(
     {"gradharness.run.observe", "gradharness.checks.runner", "gradharness.run.arming"}
 )
@@ -29,7 +29,7 @@ class Site(NamedTuple):
 
 
 def user_site() -> Site | None:
-    """The innermost line of the user's code on the stack, within the pass being run."""
+    """Return the innermost line of the user's code on the stack, within the pass being run."""
     # A plain loop that works out one line number: this runs for every node of a guarded graph.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (module := frame.f_globals.get("__name__")) not in _BOUNDARIES:
@@ -40,13 +40,13 @@ def user_site() -> Site | None:
 
 
 def raising_site(error: BaseException) -> Site | None:
-    """The innermost line of the user's code that an exception came through."""
+    """Return the innermost line of the user's code that an exception came through."""
     frames = reversed(list(_described(walk_tb(error.__traceback__))))
     return site_among(frame for frame in frames if frame[0] not in _BOUNDARIES)
 
 
 def site_among(frames: Iterable[tuple[str, str, int]]) -> Site | None:
-    """The first of the user's among (module, file, line), given innermost first."""
+    """Return the user's first line among (module, file, line) frames, given innermost first."""
     for module, file, line in frames:
         if module in _BOUNDARIES:
             break
@@ -56,7 +56,7 @@ def site_among(frames: Iterable[tuple[str, str, int]]) -> Site | None:
 
 
 def called_by_framework() -> bool:
-    """Whether the hook that asks was reached from a framework's own source."""
+    """Return whether the calling hook was reached from a framework's own source."""
     for module, _, _ in _described(walk_stack(sys._getframe(1))):
         if module in _BOUNDARIES:
             break
@@ -66,7 +66,7 @@ def called_by_framework() -> bool:
 
 
 def called_on_import() -> bool:
-    """Whether the hook that asks was reached by an import, in code that the harness has run."""
+    """Return whether the calling hook was reached by an import in the code under test."""
     modules = (module for module, _, _ in _described(walk_stack(sys._getframe(2))))
     inside = takewhile(lambda module: not module.startswith("gradharness."), modules)
     return any(module.startswith("importlib.") for module in inside)
@@ -83,7 +83,7 @@ def _described(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, s
 
 
 def definition_site(function: object) -> Site | None:
-    """Where a function, or a callable object's `forward` or `__call__`, is written."""
+    """Return where a function, or a callable object's `forward` or `__call__`, is defined."""
     for candidate in (function, getattr(function, "forward", None), type(function).__call__):
         while isinstance(candidate, functools.partial):
             candidate = candidate.func
@@ -92,3 +92,12 @@ def definition_site(function: object) -> Site | None:
             users = is_users(getattr(written, "__module__", None))
             return Site(code.co_filename, code.co_firstlineno) if users else None
     return None
+
+
+def positional_names(function: Callable[..., object]) -> list[str]:
+    """Return the names of a function's positional parameters; none for a built-in function."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -1,4 +1,4 @@
-"""The one invariant: a gradient lives in its input's space, and that includes the device."""
+"""Checking that a gradient has its input's device, shape and dtype."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from gradharness.hooking.recorder import report_rule, report_rule_site
 def mismatches(
     subject: str, path: str, expected: ArrayInfo, found: ArrayInfo, site: Site | None
 ) -> Iterator[Finding | Remark]:
-    """How `found`, which the message calls `subject`, departs from the space of the leaf `path`."""
+    """Yield how `found`, which the message calls `subject`, differs from the leaf `path`."""
     message = f"{subject} is {found}, but {path} is {expected}"
     differs: dict[CheckName, bool] = {
         "device": None not in (found.device, expected.device) and found.device != expected.device,
@@ -29,7 +29,7 @@ def mismatches(
 def inspect_cotangent(
     rule: str, path: str, expected: ArrayInfo, found: ArrayInfo, site: Site | None
 ) -> set[CheckName]:
-    """Report what a hand-written rule returned for one input; give the checks that it fails."""
+    """Report what a hand-written rule returned for one input; return the checks that it fails."""
     report_rule_site(site)
     reports = list(mismatches(f"what {rule} returns for {path}", path, expected, found, site))
     for report in reports:

@@ -1,4 +1,4 @@
-"""Where hooks report to. A hook calls `record`; a `Recorder` that is listening keeps the event."""
+"""Recording events: a hook calls `record`, and each `Recorder` that is listening keeps it."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +12,8 @@ from gradharness.core.source_lines import Site, called_by_framework, user_site
 
 @dataclass(eq=False)
 class Recorder:
+    """What the hooks saw during one guarded run or block."""
+
     phase: Phase = "forward"
     events: list[Event] = field(default_factory=list)
     rule_reports: list[Finding | Remark] = field(default_factory=list)
@@ -19,7 +21,7 @@ class Recorder:
     compiled_rules: list[str] = field(default_factory=list)  # the names of those with no Python
     audit: dict[Phase, DriverCounts] | None = None
     unaudited: str | None = None  # why a run on a real GPU has no audit
-    heard: set[Site | None] = field(default_factory=set)  # where hooks saw a crossing, this pass
+    heard: set[Site | None] = field(default_factory=set)  # lines of this pass's reads and copies
 
 
 class _ThreadState(threading.local):
@@ -48,7 +50,7 @@ class _Scope(ContextDecorator):
 
 _QUIET, _ALLOW_SCALAR = _Scope("quiet"), _Scope("allow_scalar")
 
-# What else `allow_scalar` enters: a backend that caches traces must write the permit into them.
+# What else `allow_scalar` enters: a backend that caches traces must mark them as permitted.
 permit_scopes: list[Callable[[], AbstractContextManager[object]]] = []
 
 
@@ -67,17 +69,18 @@ def allow_scalar() -> Iterator[None]:
 
 
 def is_excused() -> bool:
-    """Whether this thread may read from the device now."""
+    """Return whether this thread may read from the device now."""
     return any(_thread.depth.values())
 
 
 def scopes_entered() -> int:
-    """A count that moves whenever any thread is excused."""
+    """Return a count that grows whenever any thread enters `quiet` or `allow_scalar`."""
     return _QUIET.entries + _ALLOW_SCALAR.entries
 
 
 @contextmanager
 def listening(recorder: Recorder) -> Iterator[None]:
+    """Add a recorder for this thread, and for the threads that have none."""
     _thread.recorders.append(recorder)
     _everywhere.append(recorder)
     try:
@@ -99,7 +102,7 @@ def isolated(recorder: Recorder) -> Iterator[Recorder]:
 
 
 def listeners() -> list[Recorder]:
-    """This thread's recorders; a thread with none may be working for any of the others."""
+    """Return this thread's recorders, or all if it has none: it may work for any other thread."""
     if _thread.depth["quiet"]:
         return []
     return _thread.recorders or _everywhere.copy()
@@ -130,7 +133,7 @@ def record(
 
 
 def report_rule(report: Finding | Remark) -> None:
-    """Report what is amiss with something that a hand-written rule returned."""
+    """Report what is wrong with something that a hand-written rule returned."""
     for recorder in listeners():
         recorder.rule_reports.append(report)
 
@@ -143,7 +146,7 @@ def report_rule_site(site: Site | None) -> None:
 
 
 def report_compiled_rule(name: str) -> None:
-    """The same for a rule that has no line to point at."""
+    """Report that a compiled rule ran, which has no line to point at."""
     for recorder in listeners():
         if name not in recorder.compiled_rules:
             recorder.compiled_rules.append(name)

@@ -1,4 +1,4 @@
-"""Writes to arrays that a pass was only lent."""
+"""Detecting in-place changes to inputs, outputs and cotangents."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -33,8 +33,8 @@ class RuleWrite:
 
 
 @dataclass(frozen=True, eq=False)
-class Loan:
-    """An array that the passes have to leave as it was."""
+class Snapshot:
+    """An array that the passes must not change, and the values that it had."""
 
     role: Role
     path: str
@@ -45,16 +45,16 @@ class Loan:
 _rule_writes: ContextVar[list[RuleWrite] | None] = ContextVar("rule_writes", default=None)
 
 
-def writes_to(
-    fetch: Callable[[Array], HostArray], lent: Sequence[Loan], phase: Phase
-) -> dict[Loan, Write]:
+def changed_since(
+    fetch: Callable[[Array], HostArray], snapshots: Sequence[Snapshot], phase: Phase
+) -> dict[Snapshot, Write]:
     with quiet():
-        changed = [loan for loan in lent if _differ(fetch(loan.array), loan.was)]
-    return {loan: Write(phase, loan.role, loan.path) for loan in changed}
+        changed = [one for one in snapshots if _differ(fetch(one.array), one.was)]
+    return {one: Write(phase, one.role, one.path) for one in changed}
 
 
 def _differ(one: HostArray, other: HostArray) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
+    """Compare bit for bit, so that a NaN equals itself."""
     return one.shape != other.shape or not np.array_equal(_bits(one), _bits(other))
 
 
@@ -63,8 +63,8 @@ def _bits(values: HostArray) -> HostArray:
 
 
 @contextmanager
-def noting_rule_writes(found: list[RuleWrite]) -> Iterator[None]:
-    """This reads every rule's cotangents from the device, so it is no part of a guarded run."""
+def collecting_rule_writes(found: list[RuleWrite]) -> Iterator[None]:
+    """Collect what `detect_rule_writes` finds. It reads from the device, so guards must be off."""
     token = _rule_writes.set(found)
     try:
         yield
@@ -72,18 +72,18 @@ def noting_rule_writes(found: list[RuleWrite]) -> Iterator[None]:
         _rule_writes.reset(token)
 
 
-def notes_rule_writes() -> bool:
+def collects_rule_writes() -> bool:
     return _rule_writes.get() is not None
 
 
 @contextmanager
-def lending(
+def detect_rule_writes(
     cotangents: Sequence[Array],
     read: Callable[[Array], HostArray | None],
     rule: str,
     site: Site | None,
 ) -> Iterator[None]:
-    """Around the call of a hand-written rule. `read` gives None for an array that it cannot."""
+    """Compare a rule's cotangents before and after its call. `read` gives None if it cannot."""
     if (found := _rule_writes.get()) is None:
         yield
         return

@@ -93,6 +93,11 @@ GARBAGE_RTOL = 1e-3
 # A matrix this close to its transpose is symmetric: float32 products such as a @ a.T are not exact.
 SYMMETRY_RTOL = 1e-4
 
+# Fuzzing
+
+# A draw is a singular point if a move of 1e-10 changes the value by this share or more.
+SINGULAR_JUMP = 1e-3
+
 # Scaling
 
 # When a size doubles twice, the second step adds as many operations as the first to a tree

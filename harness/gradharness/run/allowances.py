@@ -1,4 +1,4 @@
-"""From events to findings: what is over its allowance fails, one finding for each line."""
+"""Turning a guard's events into findings, one for each line, if they exceed its allowance."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ _WHAT_HAPPENED: dict[GuardName, str] = {
 
 
 def read_allowances(allow: object) -> dict[GuardName, float]:
-    """A user's `allow=`, checked, with infinity for "any"."""
+    """Validate a user's `allow=`, and return it with infinity for "any"."""
     if allow is None:
         return {}
     if not isinstance(allow, Mapping):
@@ -34,7 +34,7 @@ def read_allowances(allow: object) -> dict[GuardName, float]:
 
 
 def tally(events: Iterable[Event]) -> list[Event]:
-    """Equal events merged into one with a count, in the order of first appearance."""
+    """Merge equal events into one with a count, in the order of first appearance."""
     counts: Counter[Event] = Counter()
     for event in events:
         counts[replace(event, count=1)] += event.count
@@ -44,7 +44,7 @@ def tally(events: Iterable[Event]) -> list[Event]:
 def judge(
     events: Sequence[Event], guard: GuardName, allowed: float, fallback: Site | None = None
 ) -> Iterator[Finding | Remark]:
-    """`fallback` is blamed for an event that has no line of its own."""
+    """Yield one guard's findings and notes. `fallback` is the line for an event that has none."""
     merged = tally(event for event in events if event.check == guard)
     total = sum(event.count for event in merged if not event.note)
     for event in merged:

@@ -1,17 +1,19 @@
-"""Installing a backend's hooks, and proving that they work before anyone relies on them."""
+"""Turning the guards on: installing a backend's hooks, and proving that they fire."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import numpy as np
 
+from gradharness.backends import using
 from gradharness.backends.protocol import Backend, Canary
 from gradharness.core.errors import GuardDisarmed
-from gradharness.core.names import GUARDS
+from gradharness.core.names import GUARDS, Phase
 from gradharness.core.once import once
 from gradharness.hooking.patching import SharedPatch
-from gradharness.hooking.recorder import Recorder, isolated
+from gradharness.hooking.recorder import Recorder, isolated, listening
+from gradharness.run.audit import audited
 
 _proved: ContextVar[set[Backend]] = ContextVar("proved")
 
@@ -84,3 +86,18 @@ def _silent(backend: Backend, hooks: str) -> str:
         f"{hooks} of {backend.name} on {backend.device} did not fire when tripped on purpose, so "
         "this release of the framework cannot be checked"
     )
+
+
+@contextmanager
+def watching(backend: Backend, recorder: Recorder) -> Iterator[None]:
+    """Turn the guards on, and give their events to `recorder`."""
+    with using(backend), armed(backend), listening(recorder):
+        yield
+
+
+@contextmanager
+def one_pass(backend: Backend, recorder: Recorder, phase: Phase) -> Iterator[None]:
+    """Mark one pass of the user's code inside `watching`, and audit it on a real GPU."""
+    recorder.phase = phase
+    with audited(backend, recorder, phase) if backend.device == "cuda" else nullcontext():
+        yield

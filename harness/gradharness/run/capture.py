@@ -1,4 +1,4 @@
-"""From a framework's live arrays and modules to leaves."""
+"""Turning a framework's live arrays into leaves."""
 
 from gradharness.backends.protocol import Backend
 from gradharness.core.dtypes import is_inexact
@@ -8,7 +8,7 @@ from gradharness.run.observe import fetch
 
 
 def capture(flat: Flat, backend: Backend) -> list[Leaf]:
-    """A leaf for each array, to be placed on the device wherever the array is now."""
+    """Return a leaf for each array, to be placed on the device wherever the array is now."""
     pairs = zip(flat.paths, flat.arrays, strict=True)
     return [_leaf(backend, path, array, state=path in flat.state) for path, array in pairs]
 
@@ -29,8 +29,8 @@ def _leaf(backend: Backend, path: str, array: Array, *, state: bool) -> Leaf:
     )
 
 
-def unmarked(flat: Flat) -> list[str]:
-    """The floating-point tensors with no `requires_grad`, if it was set on others beside them.
+def lacking_requires_grad(flat: Flat) -> list[str]:
+    """Return the floating-point tensors with no `requires_grad`, if others beside them have it.
 
     A module's parameters have it by default, so theirs says nothing of what the caller wants.
     """

@@ -19,14 +19,14 @@ from gradharness.core.results import ArrayInfo, Remark
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import Recorder, quiet, report_rule
 from gradharness.hooking.write_detection import (
-    Loan,
     RuleWrite,
+    Snapshot,
     Write,
-    noting_rule_writes,
-    writes_to,
+    changed_since,
+    collecting_rule_writes,
 )
+from gradharness.run.arming import one_pass, watching
 from gradharness.run.problem import Function
-from gradharness.run.watching import one_pass, watching
 
 T = TypeVar("T")
 
@@ -198,14 +198,16 @@ def observe(
     def during(phase: Phase) -> AbstractContextManager[None]:
         if recorder:
             return one_pass(backend, recorder, phase)
-        return noting_rule_writes(rule_writes) if writes and phase == "backward" else nullcontext()
+        return (
+            collecting_rule_writes(rule_writes) if writes and phase == "backward" else nullcontext()
+        )
 
     with ExitStack() as stack:
         stack.enter_context(watching(backend, recorder) if recorder else quiet())
         arrays = stack.enter_context(evaluating(backend, leaves, seed))
         pairs = list(zip(leaves, arrays, strict=True))
         inputs = {leaf.path: backend.describe(array) for leaf, array in pairs}
-        lent = [Loan("input", x.path, x.value, array) for x, array in pairs if not x.state]
+        snapshots = [Snapshot("input", x.path, x.value, array) for x, array in pairs if not x.state]
         f, primals = with_fixed_leaves(run_as or function.staged, leaves, arrays)
 
         with blaming("forward"):
@@ -213,8 +215,12 @@ def observe(
                 results, pullback = vjp(f, primals)
                 backend.synchronize(results)
             outputs = _fetch_outputs(function, results)
-        overwritten = writes_to(backend.fetch, lent, "forward") if writes and recorder else {}
-        lent += [Loan("output", y.path, y.value, a) for y, a in zip(outputs, results, strict=True)]
+        overwritten = (
+            changed_since(backend.fetch, snapshots, "forward") if writes and recorder else {}
+        )
+        snapshots += [
+            Snapshot("output", y.path, y.value, a) for y, a in zip(outputs, results, strict=True)
+        ]
 
         given = _cotangents_for(backend, outputs, results, cotangents)
         for _ in range(1 + twice):
@@ -223,7 +229,9 @@ def observe(
             with blaming("backward"), during("backward"):
                 returned = pullback([placed.get(output.path) for output in outputs])
                 backend.synchronize(returned)
-        lent += [Loan("cotangent", path, given[path].value, a) for path, a in placed.items()]
+        snapshots += [
+            Snapshot("cotangent", path, given[path].value, a) for path, a in placed.items()
+        ]
 
         with blaming("backward"):
             differentiated = [leaf for leaf in leaves if leaf.grad]
@@ -234,7 +242,7 @@ def observe(
                 for leaf, array in zip(differentiated, returned, strict=True)
             }
         if writes:
-            overwritten = writes_to(backend.fetch, lent, "backward") | overwritten
+            overwritten = changed_since(backend.fetch, snapshots, "backward") | overwritten
     return Observation(inputs, outputs, given, gradients, list(overwritten.values()), rule_writes)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from gradharness.hooking.recorder import Recorder
 from gradharness.run.allowances import tally
-from gradharness.run.watching import watching
+from gradharness.run.arming import watching
 
 
 @pytest.fixture

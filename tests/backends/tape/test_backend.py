@@ -16,7 +16,7 @@ from gradharness.core.leaves import Leaf
 from gradharness.core.names import Layout
 from gradharness.core.source_lines import raising_site
 from gradharness.hooking.recorder import Recorder
-from gradharness.run.watching import watching
+from gradharness.run.arming import watching
 
 pytestmark = pytest.mark.gpu
 

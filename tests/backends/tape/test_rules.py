@@ -10,7 +10,7 @@ import pytest
 from gradharness import to_device, to_host
 from gradharness.core.leaves import Leaf
 from gradharness.hooking.recorder import Recorder
-from gradharness.run.watching import watching
+from gradharness.run.arming import watching
 
 SHAPES = {"x": (2, 3), "y": (2, 3), "v": (3,), "w": (3,), "m": (3, 3), "n": (3, 3), "s": ()}
 SHAPES |= {"t": (2, 3, 4), "b": (2, 3, 3), "one": (1, 1), "e": (0, 3), "p": (2, 3), "h": (2, 3)}

@@ -27,7 +27,7 @@ from gradharness.core.names import Device, Phase, Place
 from gradharness.core.source_lines import Site
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import listeners, quiet
-from gradharness.hooking.write_detection import notes_rule_writes
+from gradharness.hooking.write_detection import collects_rule_writes
 
 DIALECT = TorchDialect()
 
@@ -103,7 +103,7 @@ class TorchBackend(TorchDialect, Backend):
         # The host has no guards to install, but a rule's shape and dtype matter there too.
         with (
             hooks.on_rules if self.device == "cpu" and listeners() else nullcontext(),
-            hooks.on_cotangents if notes_rule_writes() else nullcontext(),
+            hooks.on_cotangents if collects_rule_writes() else nullcontext(),
             sim.within_limits() if self.device == "sim" else nullcontext(),
         ):
             yield

@@ -15,6 +15,7 @@ from gradharness.core.leaves import Leaf
 from gradharness.core.names import CHECK_NAMES, OPT_IN, CheckName
 from gradharness.core.results import Remark, Result
 from gradharness.core.source_lines import raising_site
+from gradharness.oracle.thresholds import SINGULAR_JUMP
 from gradharness.report.verdict import failed_checks
 from gradharness.run.observe import RunFailed, evaluate
 from gradharness.run.problem import Problem
@@ -23,7 +24,7 @@ from gradharness.run.problem import Problem
 PER_DRAW = frozenset(CHECK_NAMES) - {"scaling"}
 LAYOUT_REFUSED = Remark("layout", "note", "f raises for some layouts, which were not fuzzed")
 _NUMERIC = frozenset({"error", "value", "finite", "gradient", "layout", *OPT_IN})
-_NUDGE, _JUMP = 1e-10, 1e-3  # both relative
+_NUDGE = 1e-10  # relative
 
 
 def run_draw(
@@ -87,7 +88,7 @@ def _is_singular(problem: Problem, builder: ProblemBuilder, variant: Case) -> bo
         return False
     if near is None or near.shape != here.shape:
         return True
-    return bool((np.abs(near - here) > _JUMP * (1 + np.abs(here).max(initial=0))).any())
+    return bool((np.abs(near - here) > SINGULAR_JUMP * (1 + np.abs(here).max(initial=0))).any())
 
 
 def _nudged(leaf: Leaf, rng: np.random.Generator) -> Leaf:

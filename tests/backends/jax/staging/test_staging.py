@@ -14,7 +14,7 @@ from gradharness.backends.jax.staging import tracing
 from gradharness.backends.protocol import Partial
 from gradharness.core.errors import HarnessError
 from gradharness.hooking.recorder import Recorder
-from gradharness.run.watching import watching
+from gradharness.run.arming import watching
 
 pytestmark = pytest.mark.gpu
 

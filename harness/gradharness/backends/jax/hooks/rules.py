@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections import UserDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias
 
 import jax
@@ -21,7 +21,7 @@ from gradharness.backends.jax.hooks.event_primitive import (
 from gradharness.core.dtypes import is_inexact
 from gradharness.core.findings import finding
 from gradharness.core.results import ArrayInfo
-from gradharness.core.source_lines import Site, definition_site
+from gradharness.core.source_lines import Site, definition_site, positional_names
 from gradharness.hooking.cotangent_match import inspect_cotangent
 from gradharness.hooking.patching import SharedPatch, patched
 from gradharness.hooking.recorder import Recorder, isolated, report_rule, report_rule_site
@@ -132,12 +132,9 @@ def _inputs(pair: DevicePair, function: Any, args: Any, kwargs: Any) -> dict[str
 
     A NumPy array or a number has no gradient that anyone sees, and so no info.
     """
-    try:
+    with suppress(TypeError, ValueError):  # JAX itself goes on to reject such a call.
         args = _private.resolve_kwargs(function.fun, args, kwargs)
-        parameters = list(inspect.signature(function.fun).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = positional_names(function.fun)
     names += [f"argument {index}" for index in range(len(names), len(args))]
     inputs = {}
     for index, argument in enumerate(args):

@@ -1,6 +1,5 @@
 """Hooks on hand-written backward rules: Functions in Python and C++, and `torch.library`'s."""
 
-import inspect
 import linecache
 import re
 import sys
@@ -23,13 +22,13 @@ from gradharness.backends.torch.sim.limits import note_other_kernel
 from gradharness.backends.torch.sim.memory import is_simulated
 from gradharness.core.findings import finding
 from gradharness.core.results import ArrayInfo, Remark
-from gradharness.core.source_lines import Site, definition_site, is_users
+from gradharness.core.source_lines import Site, definition_site, is_users, positional_names
 from gradharness.core.trees import Array
 from gradharness.hooking import recorder
 from gradharness.hooking.cotangent_match import inspect_cotangent
 from gradharness.hooking.cpython import Function
 from gradharness.hooking.patching import SharedPatch, patched
-from gradharness.hooking.write_detection import lending, notes_rule_writes
+from gradharness.hooking.write_detection import collects_rule_writes, detect_rule_writes
 
 _CPP_NODE = re.compile(r"\bCppNode<(.+)>")
 _non_differentiable = WeakIdKeyDictionary()
@@ -44,12 +43,12 @@ def patches() -> Iterator[AbstractContextManager[None]]:
 
 def _inspecting(apply: Function) -> Function:
     def run(node: Any, *cotangents: Any) -> Any:
-        rule = _rule_of(node) if recorder.listeners() or notes_rule_writes() else None
+        rule = _rule_of(node) if recorder.listeners() or collects_rule_writes() else None
         if rule is None:
             return apply(node, *cotangents)
         before = _versions(node)
         tensors = [g for g in _private.tree_leaves(cotangents) if isinstance(g, torch.Tensor)]
-        with lending(tensors, peek, rule.name, rule.site):
+        with detect_rule_writes(tensors, peek, rule.name, rule.site):
             returned = apply(node, *cotangents)
         if recorder.listeners():
             recorder.report_rule_site(rule.site)
@@ -86,8 +85,7 @@ def _rule_of(node: Any) -> _Rule | None:
     method = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
     if (site := _site_of(getattr(function, method))) is None:
         return None
-    parameters = inspect.signature(function.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = positional_names(function.forward)
     takes_ctx = function.setup_context is torch.autograd.Function.setup_context
     return _Rule(f"{function.__name__}.{method}", site, names[takes_ctx:])
 
@@ -157,7 +155,7 @@ def watching_cpp_rules(outputs: Arrays) -> Iterator[None]:
     What such a rule returns is not checked: the engine casts and sums it before any hook runs.
     """
     with ExitStack() as stack:
-        for node in _nodes(outputs) if recorder.listeners() or notes_rule_writes() else ():
+        for node in _nodes(outputs) if recorder.listeners() or collects_rule_writes() else ():
             if function := _CPP_NODE.search(node.name()):
                 stack.enter_context(_hooked(node, f"{function[1]}::backward"))
         yield
@@ -178,7 +176,9 @@ def _hooked(node: Any, rule: str) -> Iterator[None]:
 
     def before(cotangents: Cotangents) -> None:
         recorder.report_compiled_rule(rule)
-        running.enter_context(lending([g for g in cotangents if g is not None], peek, rule, None))
+        running.enter_context(
+            detect_rule_writes([g for g in cotangents if g is not None], peek, rule, None)
+        )
 
     with node.register_prehook(before), node.register_hook(lambda *_: running.close()):
         yield
