@@ -1,13 +1,13 @@
-"""Where case files are."""
+"""Find case files, and name their paths for reports."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-GENERATED = "generated-program.yaml"  # where a generated case lives until it is saved
+GENERATED = "generated-program.yaml"  # the file name of a generated case that is not saved yet
 
 
 def is_case_file(path: Path) -> bool:
-    # Names that start with a dot are editors' and file managers' litter.
+    # Editors and file managers leave files whose names start with a dot.
     return path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
 
 
@@ -28,13 +28,13 @@ def case_files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def bundled_cases() -> Path:
-    """The wheel carries them inside the package; a checkout has them at its root."""
+    """Return the folder of bundled cases: inside the package in a wheel, `cases/` in a checkout."""
     package = Path(__file__).parents[1]
     return package / "bundled" if (package / "bundled").is_dir() else package.parents[1] / "cases"
 
 
 def bundled_notice() -> str:
-    """For one who named no cases, and may well think that the bundled ones are their own."""
+    """Return the notice for a user who named no cases, and may take the bundled ones for theirs."""
     notice = "no PATH was given and no `grad_cases` is configured: these are the bundled cases"
     own = Path("cases")
     if own.is_dir() and own.resolve() != bundled_cases().resolve() and any(case_files([own])):
@@ -43,7 +43,7 @@ def bundled_notice() -> str:
 
 
 def shown_path(path: Path, root: Path) -> str:
-    """A path as ids and findings give it: the same on every machine, where that can be."""
+    """Return a path for ids and findings, relative if possible so that machines agree on it."""
     for base, prefix in ((bundled_cases(), "cases"), (root, "")):
         if path.is_relative_to(base):
             return (prefix / path.relative_to(base)).as_posix()

@@ -1,4 +1,4 @@
-"""What is wrong with a case, and where."""
+"""Errors in case files, their locations, and helpers to word them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -6,11 +6,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeAlias
 
-Key: TypeAlias = tuple[str | int, ...]  # the way to a value in a document
+Key: TypeAlias = tuple[str | int, ...]  # the path to a value in a document, such as ("inputs", "x")
 
 
 class CaseError(Exception):
-    """A fault in a case file, as opposed to one in the code that the case tests."""
+    """An error in a case file, as opposed to one in the code that the case tests."""
 
     def __init__(self, file: str | Path, line: int, message: str) -> None:
         super().__init__(str(file), line, message)
@@ -21,35 +21,35 @@ class CaseError(Exception):
 
 
 class Invalid(ValueError):
-    """A `CaseError` in the making, raised by code that does not know the file."""
+    """A bad value at `key` or `line`. `Origin.error` adds the file, to make it a `CaseError`."""
 
-    def __init__(self, complaint: str, *key: str | int, line: int | None = None) -> None:
-        super().__init__(complaint)
-        self.complaint, self.key, self.line = complaint, key, line
+    def __init__(self, message: str, *key: str | int, line: int | None = None) -> None:
+        super().__init__(message)
+        self.message, self.key, self.line = message, key, line
 
     def __str__(self) -> str:
-        return f"{dotted(self.key)}: {self.complaint}" if self.key else self.complaint
+        return f"{dotted(self.key)}: {self.message}" if self.key else self.message
 
 
 def dotted(key: Key) -> str:
-    """("model", "layers", 0) as "model.layers[0]", which is also how a leaf's path is spelt."""
+    """Format ("model", "layers", 0) as "model.layers[0]", which is also a leaf's path."""
     parts = (f".{part}" if isinstance(part, str) else f"[{part}]" for part in key)
     return "".join(parts).removeprefix(".")
 
 
 def unknown(kind: str, word: str, choices: Iterable[str]) -> str:
-    """The complaint about a word that is none of `choices`, with the one that was likely meant."""
+    """Return the message for a word that is not among `choices`, with the closest match."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    complaint = f"unknown {kind} {shown(word)}"
+    message = f"unknown {kind} {shown(word)}"
     if close := get_close_matches(word.casefold()[:80], by_folded, n=1):
-        complaint += f" (did you mean {by_folded[close[0]]!r}?)"
+        message += f" (did you mean {by_folded[close[0]]!r}?)"
     if not by_folded:
-        return f"{complaint}; the case has none"
-    return f"{complaint}; expected one of {', '.join(by_folded.values())}"
+        return f"{message}; the case has none"
+    return f"{message}; expected one of {', '.join(by_folded.values())}"
 
 
 def shown(value: object) -> str:
-    """A value as a message quotes it."""
+    """Format a value briefly, for a message."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     if value is None or isinstance(value, bool):
@@ -60,14 +60,15 @@ def shown(value: object) -> str:
 
 @dataclass(frozen=True)
 class Origin:
-    file: str = "<case>"  # as it was given
+    """Where a case was written."""
+
+    file: str = "<case>"  # as the user gave it
     line: int = 1  # where `text` starts
     text: str = ""  # the whole document
-    lines: dict[str, int] = field(default_factory=dict)  # by key, unless it is its parent's
-    # Fixed at loading, since the working directory may change before the case runs.
-    path: Path = Path("<case>")
+    lines: dict[str, int] = field(default_factory=dict)  # by dotted key, if not the parent's line
+    path: Path = Path("<case>")  # absolute, as the working directory may change before the run
 
-    def error(self, fault: Invalid) -> CaseError:
-        keys = (dotted(fault.key[:length]) for length in range(len(fault.key), -1, -1))
+    def error(self, invalid: Invalid) -> CaseError:
+        keys = (dotted(invalid.key[:length]) for length in range(len(invalid.key), -1, -1))
         nearest = next((self.lines[key] for key in keys if key in self.lines), self.line)
-        return CaseError(self.file, fault.line or nearest, str(fault))
+        return CaseError(self.file, invalid.line or nearest, str(invalid))

@@ -1,4 +1,4 @@
-"""How much a case file may ask for. Each limit is far above real use, and is refused at once."""
+"""Limits on a case file. Each is far above real use, and is checked on loading."""
 
 FILE_BYTES = 4 * 2**20
 NESTING = 40

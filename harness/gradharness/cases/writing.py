@@ -1,4 +1,4 @@
-"""A case as the text of a case file."""
+"""Write a case as the text of a case file."""
 
 import io
 import math
@@ -22,38 +22,38 @@ _LAST = ("dims", "inputs", "code", "bugs", "expect")
 
 
 def write_case(case: Case) -> str:
-    """Loading the text gives the same case, but for where it was written."""
-    data = _written(case)
+    """Return text that loads as the same case, apart from its origin."""
+    data = _shortest_form(case)
     if case.variables:
         data["matrix"] = {variable: [value] for variable, value in case.variables.items()}
     order = sorted(data, key=lambda key: (key not in _FIRST, key in _LAST))
     return dump({key: data[key] for key in order})
 
 
-def _written(value: Any) -> Any:
-    """A part of a case in its shortest form."""
+def _shortest_form(value: Any) -> Any:
     match value:
         case Snippet(text):
             return text.rstrip("\n") + "\n"
         case {"default": Snippet() as only} if len(value) == 1:
-            return _written(only)
+            return _shortest_form(only)
         case Dim(min=None, max=None, loop=False):
             return value.default
         case Fuzz(examples=0):
             return False
         case Model():
             data = {
-                field.alias or name: _written(part)
+                field.alias or name: _shortest_form(part)
                 for name, field in type(value).model_fields.items()
-                if name not in value.unwritten and not _is_default(part := vars(value)[name], field)
+                if name not in value.internal_fields
+                and not _is_default(part := vars(value)[name], field)
             }
             if isinstance(value, Rules) and value.allow:
                 data["allow"] = {g: "any" if n == math.inf else n for g, n in value.allow.items()}
             return data
         case dict():
-            return {key: _written(part) for key, part in value.items()}
+            return {key: _shortest_form(part) for key, part in value.items()}
         case list():
-            return [_written(part) for part in value]
+            return [_shortest_form(part) for part in value]
     return value
 
 
@@ -63,7 +63,7 @@ def _is_default(value: Any, field: FieldInfo) -> bool:
 
 
 def dump(document: dict[str, Any]) -> str:
-    """Plain data and NumPy arrays as YAML, laid out as a person would write a case."""
+    """Return plain data and NumPy arrays as YAML, laid out as a person would write a case."""
     yaml, text = YAML(pure=True), io.StringIO()
     yaml.width = 100
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -89,7 +89,7 @@ def _styled(value: Any, depth: int) -> Any:
 
 
 def _has_rows(value: Any) -> bool:
-    """Whether this is an array that is too large to read on one line."""
+    """Return whether this is an array that is too large to read on one line."""
     if isinstance(value, list) and all(isinstance(row, np.ndarray) for row in value):
         value = np.array(value)
     return isinstance(value, np.ndarray) and value.ndim > 1 and value.size > 6
@@ -107,7 +107,7 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, complex | np.complexfloating):
         return f"{_scalar(value.real)}{_scalar(value.imag):+}j"
     if isinstance(value, np.floating):
-        value = float(str(value))  # the fewest digits that mean this number in its own dtype
+        value = float(str(value))  # the fewest digits that identify the number in its own dtype
         whole = value.is_integer() and abs(value) < 1e6 and str(value) != "-0.0"
         return int(value) if whole else value
     if isinstance(value, np.generic):

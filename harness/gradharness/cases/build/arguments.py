@@ -1,4 +1,4 @@
-"""Building the arguments of `f` around arrays, and handing them over."""
+"""Build the arguments of `f` from its arrays, and match them to its parameters."""
 
 import collections
 import copy
@@ -11,15 +11,8 @@ from typing import Any, TypeAlias
 
 from gradharness.backends.protocol import Backend
 from gradharness.cases.errors import Invalid, Key, dotted, unknown
-from gradharness.cases.schema.inputs import (
-    NAMED_CONTAINERS,
-    SEQUENCES,
-    ConstSpec,
-    ModuleSpec,
-    SizeSpec,
-    Spec,
-    StructSpec,
-)
+from gradharness.cases.schema import inputs
+from gradharness.cases.schema.inputs import ConstSpec, SizeSpec, Spec, StructSpec
 from gradharness.cases.schema.sizes import resolve
 from gradharness.core.trees import Array, Flat
 
@@ -27,41 +20,41 @@ Builder: TypeAlias = Callable[[Mapping[str, Array]], Any]  # from the arrays, by
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class Scope:
     backend: Backend
     code: ModuleType
     dims: Mapping[str, int]
     modules: Mapping[str, Flat]  # by the input's path
 
 
-def builder(spec: Spec, path: Key, around: Surroundings) -> Builder:
+def builder(spec: Spec, path: Key, scope: Scope) -> Builder:
     name = dotted(path)
     match spec:
         case ConstSpec():
             return lambda _: copy.deepcopy(spec.const)
         case SizeSpec():
-            return lambda _: resolve(spec.size, around.dims)
-        case ModuleSpec():
-            flat = around.modules[name]
+            return lambda _: resolve(spec.size, scope.dims)
+        case inputs.ModuleSpec():
+            flat = scope.modules[name]
             return lambda arrays: flat.rebuild([arrays[leaf] for leaf in flat.paths])
         case StructSpec():
-            make = _constructor(spec, around)
+            make = _constructor(spec, scope)
             parts = {
-                key: builder(child, (*path, key), around) for key, child in spec.children.items()
+                key: builder(child, (*path, key), scope) for key, child in spec.children.items()
             }
             return lambda arrays: make({key: part(arrays) for key, part in parts.items()})
     return lambda arrays: arrays[name]
 
 
-def _constructor(spec: StructSpec, around: Surroundings) -> Callable[[dict[Any, Any]], Any]:
-    if spec.struct in SEQUENCES:
+def _constructor(spec: StructSpec, scope: Scope) -> Callable[[dict[Any, Any]], Any]:
+    if spec.struct in inputs.SEQUENCES:
         sequence = list if spec.struct == "list" else tuple
         return lambda parts: sequence(parts.values())
-    if spec.struct in NAMED_CONTAINERS:
+    if spec.struct in inputs.NAMED_CONTAINERS:
         static = tuple(name for name, child in spec.children.items() if _is_static(child))
-        cls = _named_container(around.backend, spec.struct, tuple(spec.children), static)
+        cls = _named_container(scope.backend, spec.struct, tuple(spec.children), static)
     else:
-        cls = getattr(around.code, spec.struct)
+        cls = getattr(scope.code, spec.struct)
     return lambda parts: cls(**parts)
 
 
@@ -83,7 +76,7 @@ def _named_container(
 
 
 def defined(code: ModuleType, name: str, kind: str, key: Key, others: Sequence[str] = ()) -> Any:
-    """The function or class that the code defines under this name."""
+    """Return the function or class that the code defines under this name."""
     if callable(found := getattr(code, name, None)):
         return found
     names = [other for other, value in vars(code).items() if callable(value) and other[0] != "_"]
@@ -99,7 +92,7 @@ def dims_taken(factory: Callable[..., Any], dims: Sequence[str], key: Key) -> li
 
 
 def caller(f: Callable[..., Any], role: str, names: Sequence[str]) -> Callable[..., Any]:
-    """`f` taking the inputs by name. Where it has no names for them, they go in order."""
+    """Wrap `f` to take the inputs by name. Those that it has no name for are passed in order."""
     parameters = _parameters(getattr(f, "forward", f))
     if parameters is None:
         return lambda **inputs: f(*inputs.values())

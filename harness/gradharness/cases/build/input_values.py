@@ -1,4 +1,4 @@
-"""The numbers in an array input. They depend on the seed and the path, never on the backend."""
+"""Draw the values of array inputs. They depend on the seed and the path, not on the backend."""
 
 import math
 import zlib
@@ -33,7 +33,7 @@ def generator(seed: int, path: str) -> np.random.Generator:
 
 
 def drawn(spec: ArraySpec, dims: Mapping[str, int], rng: np.random.Generator) -> HostArray:
-    """Independent elements: uniform in the range if there is one, else standard normal."""
+    """Draw independent elements: uniform in the range if there is one, else standard normal."""
     shape, bounds = spec.drawn_shape(dims), spec.bounds(dims)
     if 0 in shape:
         return np.zeros(shape, widest(spec.dtype))
@@ -47,7 +47,7 @@ def drawn(spec: ArraySpec, dims: Mapping[str, int], rng: np.random.Generator) ->
 
 
 def conformed(values: HostArray, spec: ArraySpec, dims: Mapping[str, int]) -> HostArray:
-    """Values near these that keep to the input's dtype, range, domain and layout."""
+    """Return nearby values that satisfy the input's dtype, range, domain and layout."""
     if not values.size:
         return round_to(values, spec.dtype)
     bounds = spec.bounds(dims)
@@ -70,7 +70,7 @@ def conformed(values: HostArray, spec: ArraySpec, dims: Mapping[str, int]) -> Ho
 
 
 def _representable(spec: ArraySpec, low: float, high: float) -> tuple[float, float]:
-    """The ends of [low, high), moved inwards until rounding to the dtype keeps them inside."""
+    """Return bounds just inside [low, high) that the dtype can represent."""
     if not spec.inexact:
         return math.ceil(low), math.ceil(high) - 1
 
@@ -89,7 +89,7 @@ def _representable(spec: ArraySpec, low: float, high: float) -> tuple[float, flo
 
 
 def _positive_definite(values: HostArray, bounds: tuple[float, float] | None) -> HostArray:
-    """Well conditioned too, so that rounding and perturbation leave it positive definite."""
+    """Return a well-conditioned matrix, which stays positive definite if rounded or perturbed."""
     n = values.shape[-1]
     if bounds is None:
         return np.asarray(values @ values.mT.conj() / n + np.eye(n))
@@ -106,7 +106,7 @@ def _hermitian(values: HostArray) -> HostArray:
 
 
 def _triangle(values: HostArray, spec: ArraySpec) -> HostArray:
-    """Where the domain lets an element be other than zero."""
+    """Return the mask of the elements that the domain allows to be non-zero."""
     if spec.domain not in {"lower", "upper"}:
         return np.array(True)
     rows, columns = np.indices(values.shape[-2:])

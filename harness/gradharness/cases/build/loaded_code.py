@@ -1,4 +1,4 @@
-"""A case's code on one backend: the side that is tested, or the side that is the reference."""
+"""Run a case's code as a module that `import`, `inspect` and tracebacks can find and read."""
 
 import copy
 import itertools
@@ -16,14 +16,9 @@ from gradharness.backends import using
 from gradharness.backends.protocol import Arrays, Backend
 from gradharness.cases.build import arguments
 from gradharness.cases.errors import Invalid
+from gradharness.cases.schema import inputs
 from gradharness.cases.schema.case import Case
-from gradharness.cases.schema.inputs import (
-    NAMED_CONTAINERS,
-    SEQUENCES,
-    ModuleSpec,
-    StructSpec,
-    walk,
-)
+from gradharness.cases.schema.inputs import ModuleSpec, StructSpec, walk
 from gradharness.cases.schema.sections import code_for
 from gradharness.cases.yaml.snippets import Snippet, compiled
 from gradharness.core.dtypes import WIDE
@@ -34,13 +29,13 @@ from gradharness.run.observe import blaming, evaluating, seeded
 from gradharness.run.problem import Function
 
 _numbers = itertools.count()
-_owners: dict[str, weakref.ref[object]] = {}  # by the module's name
+_owners: dict[str, weakref.ref[object]] = {}  # by module name; what keeps each in sys.modules
 _added: list[str] = []  # to sys.path, for the case that ran last
 _ever_added: set[str] = set()
 
 
 def case_settings(case: Case, backend: Backend, seed: int) -> AbstractContextManager[None]:
-    """To pose and run a case in. A framework setting that its code changes lasts until the end."""
+    """Return the context to build and run a case in. It undoes changes to framework settings."""
     wide = any(spec.dtype in WIDE for spec in case.arrays.values())
     return backend.evaluating(seed if case.seed is None else case.seed, wide=wide)
 
@@ -53,18 +48,18 @@ def snippets_on(case: Case, backend: Backend, bug: str | None) -> list[Snippet]:
 
 
 class LoadedCode:
-    """Runs the code once. Its methods take the case again, at other sizes or with other values."""
+    """A case's code, run once on one backend. The methods take the case at any sizes or values."""
 
     def __init__(self, case: Case, backend: Backend, seed: int, bug: str | None) -> None:
         self.backend, self._seed = backend, seed
         snippets = snippets_on(case, backend, bug)
         with quiet(), using(backend), seeded(seed), blaming("forward"):
-            self._code = execute(case, snippets, backend, owner=self)
+            self._code = _execute(case, snippets, backend, owner=self)
         if not callable(getattr(self._code, "f", None)):
             raise Invalid(f"expected it to define the function f, for {backend.name}", "code")
         self._first_line = Site(str(case.origin.path), snippets[0].line(1))
         self._factories: dict[str, tuple[Callable[..., Any], list[str]]] = {}
-        builtin = (*NAMED_CONTAINERS, *SEQUENCES)
+        builtin = (*inputs.NAMED_CONTAINERS, *inputs.SEQUENCES)
         for path, key, spec in walk(case.inputs):
             if isinstance(spec, StructSpec) and spec.struct not in builtin:
                 arguments.defined(self._code, spec.struct, "class", (*key, "struct"), builtin)
@@ -82,7 +77,7 @@ class LoadedCode:
         return {dim for _, dims in self._factories.values() for dim in dims}
 
     def modules(self, case: Case) -> dict[str, Flat]:
-        """What each `module:` input's factory returns, taken apart."""
+        """Call the factory of each `module:` input, and flatten what it returns."""
         built = {}
         for i, (path, (factory, dims)) in enumerate(self._factories.items()):
             # Two modules from one factory must not come out equal.
@@ -94,12 +89,12 @@ class LoadedCode:
     def function(
         self, role: str, case: Case, built: dict[str, Flat], paths: Sequence[str]
     ) -> Function:
-        """The code's `f` or `reference`, as a function of the arrays at `paths`."""
+        """Return the code's `f` or `reference`, as a function of the arrays at `paths`."""
         f = getattr(self._code, role)
         call = arguments.caller(f, role, list(case.inputs))
-        around = arguments.Surroundings(self.backend, self._code, case.sizes, built)
+        scope = arguments.Scope(self.backend, self._code, case.sizes, built)
         builders = {
-            name: arguments.builder(spec, (name,), around) for name, spec in case.inputs.items()
+            name: arguments.builder(spec, (name,), scope) for name, spec in case.inputs.items()
         }
 
         def on_arrays(arrays: Arrays, _keeps_module_importable: LoadedCode = self) -> Any:
@@ -109,14 +104,16 @@ class LoadedCode:
         return Function(self.backend, on_arrays, definition_site(f) or self._first_line)
 
 
-def execute(case: Case, snippets: Sequence[Snippet], backend: Backend, owner: object) -> ModuleType:
+def _execute(
+    case: Case, snippets: Sequence[Snippet], backend: Backend, owner: object
+) -> ModuleType:
     """Run the snippets in one fresh module, which can be imported for as long as `owner` lives."""
     path = case.origin.path
     import_beside(case)
     module = ModuleType(f"gradharness_case_{next(_numbers)}")
     vars(module).update(copy.deepcopy(case.variables), xp=backend.xp, __file__=str(path))
     sys.modules[module.__name__] = module
-    # Swept here and not by a finalizer, which could run while someone iterates over sys.modules.
+    # Removed here, since a finalizer could run while other code iterates over sys.modules.
     for name in [name for name, alive in _owners.items() if alive() is None]:
         del _owners[name]
         sys.modules.pop(name, None)
@@ -127,18 +124,21 @@ def execute(case: Case, snippets: Sequence[Snippet], backend: Backend, owner: ob
 
 
 def publish_source(case: Case, snippets: Sequence[Snippet]) -> None:
-    """Let `inspect` and tracebacks read the file as Python: this code on its lines, and no YAML."""
+    """Make `linecache` show the file as Python: the code on its own lines, and the YAML blank."""
     rows: dict[int, str] = {}
     for snippet in {tuple(snippet.lines): snippet for snippet in snippets}.values():
         for line, row in zip(snippet.lines, snippet.text.split("\n"), strict=True):
             rows[line] = f"{rows[line]} {row.strip()}".rstrip() if rows.get(line) else row
     lines = [rows.get(line, "") + "\n" for line in range(1, max(rows) + 1)]
     file = str(case.origin.path)
-    linecache.cache[file] = (0, None, lines, file)  # With no time, it is never taken as stale.
+    linecache.cache[file] = (0, None, lines, file)  # An entry with no mtime never goes stale.
 
 
 def import_beside(case: Case) -> None:
-    """The folders stay on the path until the next case, since `f` may import when it is called."""
+    """Make the case's folder and the working directory importable.
+
+    They stay so until the next case, since `f` may import when it is called.
+    """
     folders = [str(case.origin.path.parent), str(Path.cwd())]
     if _added == folders == sys.path[: len(folders)]:
         return
@@ -155,7 +155,7 @@ def import_beside(case: Case) -> None:
 
 
 def _is_shadowed(name: str, module: object) -> bool:
-    """Whether a module from an earlier case's folder has a namesake in this one's."""
+    """Return whether this case's folders have a module of the same name as an earlier case's."""
     file = str(getattr(module, "__dict__", {}).get("__file__"))
     home, found, rest = file.rpartition(os.sep + name.replace(".", os.sep))
     if not found or home not in _ever_added:

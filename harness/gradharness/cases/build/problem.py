@@ -1,9 +1,10 @@
-"""From a case to the `Problem` that the runner takes."""
+"""Build the `Problem` that the runner takes, for a case's example or for a variant of it."""
 
 import contextlib
+import functools
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,11 @@ from gradharness.run.capture import capture
 from gradharness.run.observe import RunFailed, evaluate
 from gradharness.run.problem import Expectation, Function, Policy, Problem
 
-_ROOM_TO_GROW = 32  # the size that a dim with no `max` may reach when its scaling is measured
-_FRAMES_KEPT = 8
+_LARGEST_SCALED = 32  # the size that a dim with no `max` may reach when its scaling is measured
 
 
 def build_problem(case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> Problem:
-    """The case's example. Call it, and run the problem, within `sides.surroundings`.
+    """Build the case's example. Call this, and run the problem, inside `case_settings`.
 
     Raises `RunFailed` for what the user's code raises, or `CaseError`.
     """
@@ -39,23 +39,22 @@ def build_problem(case: Case, backend: Backend, *, seed: int, bug: str | None = 
 
 
 def resized(case: Case, sizes: Mapping[str, int]) -> Case:
-    """The case at other sizes, with every array drawn that has a `shape` to draw."""
+    """Return the case at other sizes, with random values in each array that has a `shape`."""
     dims = case.dims | {n: case.dims[n].model_copy(update={"default": s}) for n, s in sizes.items()}
     drawn = {path: {"value": None} for path, spec in case.arrays.items() if spec.shape is not None}
     return case.with_arrays(drawn).model_copy(update={"dims": dims, "expect": None})
 
 
 @dataclass(frozen=True)
-class _Frame:
-    """What depends on the sizes and the containers alone, and so serves many draws."""
+class _Signature:
+    """A cache key, equal for variants of a case that have the same sizes and containers."""
 
-    subject: Function
-    reference: Function
-    module_leaves: dict[str, list[Leaf]]
+    key: tuple[int | str, ...]
+    variant: Case = field(compare=False)
 
 
 class ProblemBuilder:
-    """Runs a case's code once, and then poses the case and any variant of its inputs."""
+    """Runs a case's code once, and then builds problems for any variant of its inputs."""
 
     def __init__(self, case: Case, backend: Backend, *, seed: int, bug: str | None = None) -> None:
         self.case, self.backend = case, backend
@@ -65,13 +64,13 @@ class ProblemBuilder:
             trusted = get_backend("numpy", "cpu" if backend.device == "cpu" else "sim")
         publish_source(case, snippets_on(case, backend, bug) + snippets_on(case, trusted, bug))
         with self._located():
-            self._subject = self._reference = LoadedCode(case, backend, self.seed, bug)
-            if trusted is not backend:
-                self._reference = LoadedCode(case, trusted, self.seed, bug)
-        used = case.written_dims | self._subject.factory_dims
+            subject = LoadedCode(case, backend, self.seed, bug)
+            reference = subject if trusted is backend else LoadedCode(case, trusted, self.seed, bug)
+        used = case.written_dims | subject.factory_dims
         self.used_dims = [name for name in case.dims if name in used]
         self._policy = _policy(case, backend, self.seed)
-        self._frames: dict[Any, _Frame] = {}
+        # A backend keeps compiled code with each function, so draws should share functions.
+        self._functions = functools.lru_cache(8)(functools.partial(_functions, subject, reference))
 
     def example(self) -> Problem:
         problem = self.problem(self.case)
@@ -80,16 +79,20 @@ class ProblemBuilder:
         return replace(problem, policy=replace(problem.policy, expect=expect))
 
     def problem(self, variant: Case, *, scalable: bool = True) -> Problem:
-        """A variant has other sizes, arrays or containers. Nothing is expected of it."""
+        """Build a variant that has other sizes, arrays or containers, and no `expect`."""
+        structs = (s.struct for _, _, s in walk(variant.inputs) if isinstance(s, StructSpec))
+        signature = _Signature((*variant.sizes.values(), *structs), variant)
         with self._located():
-            frame = self._frame(variant)
-            leaves = list(self._leaves(variant, frame.module_leaves))
-        problem = Problem(frame.subject, frame.reference, leaves, self._policy)
+            subject, reference, module_leaves = self._functions(signature)
+            leaves = list(self._leaves(variant, module_leaves))
+        problem = Problem(subject, reference, leaves, self._policy)
         if not scalable:
             return problem
         return replace(
             problem,
-            dims={n: _room(variant, n) for n in self.used_dims if not variant.dims[n].loop},
+            dims={
+                n: _scaling_sizes(variant, n) for n in self.used_dims if not variant.dims[n].loop
+            },
             resized=lambda dim, size: self.problem(resized(variant, {dim: size}), scalable=False),
         )
 
@@ -100,65 +103,59 @@ class ProblemBuilder:
             elif isinstance(spec, ArraySpec):
                 try:
                     yield leaf_of(path, spec, variant.sizes, self.seed)
-                except Invalid as fault:
-                    raise Invalid(fault.complaint, *key, *fault.key) from None
-
-    def _frame(self, variant: Case) -> _Frame:
-        # A backend keeps what it has compiled with the function, so functions are used again.
-        structs = (s.struct for _, _, s in walk(variant.inputs) if isinstance(s, StructSpec))
-        key = (*variant.sizes.values(), *structs)
-        frame = self._frames.pop(key) if key in self._frames else self._new_frame(variant)
-        self._frames[key] = frame
-        if len(self._frames) > _FRAMES_KEPT:
-            del self._frames[next(iter(self._frames))]
-        return frame
-
-    def _new_frame(self, variant: Case) -> _Frame:
-        ours, theirs = self._subject, self._reference
-        built = ours.modules(variant)
-        twins = built if theirs is ours else theirs.modules(variant)
-        module_leaves = {path: capture(flat, ours.backend) for path, flat in built.items()}
-        paths = []
-        for path, key, spec in walk(variant.inputs):
-            if isinstance(spec, ModuleSpec):
-                _verify_module(module_leaves[path], twins[path], (*key, "module"))
-                paths += built[path].paths
-            elif isinstance(spec, ArraySpec):
-                paths.append(path)
-        has_parameters = any(leaf.grad for leaves in module_leaves.values() for leaf in leaves)
-        if not (has_parameters or any(spec.differentiated for spec in variant.arrays.values())):
-            raise Invalid("nothing to differentiate: no module has a parameter", "inputs")
-        subject = reference = ours.function("f", variant, built, paths)
-        if theirs.has_reference or theirs is not ours:
-            role = "reference" if theirs.has_reference else "f"
-            reference = theirs.function(role, variant, twins, paths)
-        return _Frame(subject, reference, module_leaves)
+                except Invalid as invalid:
+                    raise Invalid(invalid.message, *key, *invalid.key) from None
 
     @contextlib.contextmanager
     def _located(self) -> Iterator[None]:
         try:
             yield
-        except Invalid as fault:
-            raise self.case.origin.error(fault) from None
+        except Invalid as invalid:
+            raise self.case.origin.error(invalid) from None
 
 
-def _verify_module(leaves: Sequence[Leaf], twin: Flat, key: Key) -> None:
+def _functions(
+    ours: LoadedCode, theirs: LoadedCode, signature: _Signature
+) -> tuple[Function, Function, dict[str, list[Leaf]]]:
+    """Return the function under test, the reference, and the leaves of each `module:` input."""
+    variant = signature.variant
+    built = ours.modules(variant)
+    their_built = built if theirs is ours else theirs.modules(variant)
+    module_leaves = {path: capture(flat, ours.backend) for path, flat in built.items()}
+    paths = []
+    for path, key, spec in walk(variant.inputs):
+        if isinstance(spec, ModuleSpec):
+            _verify_module(module_leaves[path], their_built[path], (*key, "module"))
+            paths += built[path].paths
+        elif isinstance(spec, ArraySpec):
+            paths.append(path)
+    has_parameters = any(leaf.grad for leaves in module_leaves.values() for leaf in leaves)
+    if not (has_parameters or any(spec.differentiated for spec in variant.arrays.values())):
+        raise Invalid("nothing to differentiate: no module has a parameter", "inputs")
+    subject = reference = ours.function("f", variant, built, paths)
+    if theirs.has_reference or theirs is not ours:
+        role = "reference" if theirs.has_reference else "f"
+        reference = theirs.function(role, variant, their_built, paths)
+    return subject, reference, module_leaves
+
+
+def _verify_module(leaves: Sequence[Leaf], other: Flat, key: Key) -> None:
     ours = {leaf.path: leaf.value.shape for leaf in leaves}
-    theirs = {path: tuple(a.shape) for path, a in zip(twin.paths, twin.arrays, strict=True)}
+    theirs = {path: tuple(a.shape) for path, a in zip(other.paths, other.arrays, strict=True)}
     if ours != theirs:
         raise Invalid(f"has the arrays {ours}, but {theirs} on numpy, which is the reference", *key)
 
 
-def _room(case: Case, name: str) -> range:
-    """The sizes at which the scaling of this dim may be measured."""
+def _scaling_sizes(case: Case, name: str) -> range:
+    """Return the sizes at which the scaling of this dim may be measured."""
     dim = case.dims[name]
     low = dim.sizes.start
-    high = max(_ROOM_TO_GROW, 4 * dim.default) if dim.max is None else dim.max
+    high = max(_LARGEST_SCALED, 4 * dim.default) if dim.max is None else dim.max
 
     def fit(size: int) -> bool:
         return fits(case, case.sizes | {name: size})
 
-    # The example fits, and the sizes that do lie together.
+    # The valid sizes form an interval around the example, so its ends can be found by bisection.
     below, above = range(low, dim.default), range(dim.default + 1, min(high, 2**40) + 1)
     first = low if fit(low) else low + bisect_left(below, True, key=fit)
     last = high if fit(high) else dim.default + bisect_left(above, True, key=lambda n: not fit(n))
@@ -184,12 +181,12 @@ def _expectation(case: Case, problem: Problem) -> Expectation:
 def _arrays(
     literal: Any, path: str, shapes: Mapping[str, literals.Shape], key: Key
 ) -> dict[str, HostArray]:
-    shared = literals.by_path(literal, path, shapes, key)
-    return {path: (np.array(values) + 0.0).reshape(shapes[path]) for path, values in shared.items()}
+    arrays = literals.by_path(literal, path, shapes, key)
+    return {path: (np.array(values) + 0.0).reshape(shapes[path]) for path, values in arrays.items()}
 
 
 def _output_shapes(problem: Problem) -> dict[str, literals.Shape] | None:
-    """None if the function does not run, which the runner is about to report."""
+    """Return the shape of each output, or None if f raises, which the runner will report."""
     wide = [leaf.widened() for leaf in problem.leaves]
     for function, leaves in ((problem.reference, wide), (problem.subject, problem.leaves)):
         with contextlib.suppress(RunFailed, Unsupported):

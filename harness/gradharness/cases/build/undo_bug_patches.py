@@ -1,4 +1,4 @@
-"""Undoing what a bug's code does to libraries, which stay imported for the cases that follow."""
+"""Undo what a bug's code does to imported libraries, which later cases go on using."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _ABSENT = object()
 
 @contextmanager
 def patches_undone(patch: Callable[[], T]) -> Iterator[T]:
-    """Give what `patch` returns; on leaving, put back the attributes that it rebound."""
+    """Yield `patch()`, and on exit restore the attributes that it rebound."""
     before = [(owner, users, dict(_attributes(owner))) for owner, users in _patchable()]
     changes: list[tuple[Any, str, Any]] = []
     try:
@@ -40,13 +40,13 @@ def patches_undone(patch: Callable[[], T]) -> Iterator[T]:
 
 
 def _forget_traces() -> None:
-    """A library's jitted function would go on running the code that it was traced with."""
+    """Clear the jit caches, which would go on running the code that they were traced with."""
     for backend in (backend for name in BACKENDS for backend in created(name)):
         backend.forget_traces()
 
 
 def _patchable() -> Iterator[tuple[Any, bool]]:
-    """Every module, and the classes and callable objects, such as rules, in those of the user's."""
+    """Yield (object, is the user's) for each module, and each class or rule in a user's module."""
     for name, module in sys.modules.copy().items():
         yield module, is_users(name)
         if is_users(name):
@@ -70,7 +70,7 @@ def _changes(owner: Any, users: bool, before: dict[str, Any]) -> Iterator[tuple[
 
 
 def _attributes(owner: Any) -> Any:
-    """Without asking the object, which may be a proxy that loads something when asked."""
+    """Return `__dict__` without calling `__getattr__`, which in a lazy proxy would load things."""
     with suppress(AttributeError):
         return object.__getattribute__(owner, "__dict__")
     return {}

@@ -1,4 +1,4 @@
-"""The case format. What one key must agree with in another is in `consistency`."""
+"""The top-level keys of a case. Rules that involve several keys are in `consistency`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
@@ -7,62 +7,35 @@ from pydantic import Field, InstanceOf
 from pydantic.json_schema import SkipJsonSchema
 
 from gradharness.cases.errors import Origin
-from gradharness.cases.schema.field_types import (
-    Amount,
-    BackendName,
-    ItemName,
-    Keyed,
-    Prose,
-    PythonName,
-    Several,
-)
-from gradharness.cases.schema.inputs import (
-    ArraySpec,
-    Input,
-    ModuleSpec,
-    Spec,
-    rewritten,
-    sizes_in,
-    walk,
-)
-from gradharness.cases.schema.sections import (
-    Bug,
-    Code,
-    Expect,
-    Fuzz,
-    Known,
-    Rules,
-    ShortDim,
-    ShortFuzz,
-    Span,
-    ToleranceSpec,
-    code_for,
-)
-from gradharness.cases.schema.sizes import dims_in
+from gradharness.cases.schema import field_types as types
+from gradharness.cases.schema import sections
+from gradharness.cases.schema.field_types import Keyed, Several
+from gradharness.cases.schema.inputs import ArraySpec, Input, ModuleSpec, dims_of, rewritten, walk
+from gradharness.cases.schema.sections import Rules, ToleranceSpec, code_for
 from gradharness.core import names
 from gradharness.core.results import CaseInfo
 
 
 class Case(Rules):
-    unwritten: ClassVar[frozenset[str]] = frozenset({"origin", "variables"})
-    read_earlier: ClassVar[tuple[str, ...]] = ("matrix",)
+    internal_fields: ClassVar[frozenset[str]] = frozenset({"origin", "variables"})
+    preprocessed_keys: ClassVar[tuple[str, ...]] = ("matrix",)
 
-    name: ItemName
-    title: Prose
+    name: types.ItemName
+    title: types.Prose
     source: str | None = None
     description: str | None = None
-    tags: Several[Prose] = Field(default_factory=list)
-    named_backends: Several[BackendName] | None = Field(None, alias="backends")
-    dims: Keyed[PythonName, ShortDim] = Field(default_factory=dict)
-    inputs: Keyed[PythonName, Input]
-    code: Code
-    bugs: Keyed[ItemName, Bug] = Field(default_factory=dict)
-    expect: Expect | None = None
-    requires: Several[Prose] = Field(default_factory=list)
-    overrides: Keyed[BackendName, Rules] = Field(default_factory=dict)
-    timeout: Annotated[Amount, Field(gt=0)] = 120
-    known: Several[Known] = Field(default_factory=list)
-    fuzz: ShortFuzz = Field(default_factory=Fuzz)
+    tags: Several[types.Prose] = Field(default_factory=list)
+    named_backends: Several[types.BackendName] | None = Field(None, alias="backends")
+    dims: Keyed[types.PythonName, sections.ShortDim] = Field(default_factory=dict)
+    inputs: Keyed[types.PythonName, Input]
+    code: sections.Code
+    bugs: Keyed[types.ItemName, sections.Bug] = Field(default_factory=dict)
+    expect: sections.Expect | None = None
+    requires: Several[types.Prose] = Field(default_factory=list)
+    overrides: Keyed[types.BackendName, Rules] = Field(default_factory=dict)
+    timeout: Annotated[types.Amount, Field(gt=0)] = 120
+    known: Several[sections.Known] = Field(default_factory=list)
+    fuzz: sections.ShortFuzz = Field(default_factory=sections.Fuzz)
     slow: bool = False
     seed: Annotated[int, Field(ge=0)] | None = None  # in place of the run's
 
@@ -85,7 +58,7 @@ class Case(Rules):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of the dims, in the example."""
+        """The size of each dim in the example."""
         return {name: dim.default for name, dim in self.dims.items()}
 
     @property
@@ -99,8 +72,7 @@ class Case(Rules):
     @property
     def written_dims(self) -> set[str]:
         """The dims that the inputs name. A module's factory may take others."""
-        sizes = (size for _, _, spec in walk(self.inputs) for _, size in sizes_in(spec))
-        return {dim for size in sizes for dim in dims_in(size)}
+        return {dim for _, _, spec in walk(self.inputs) for _, dim in dims_of(spec)}
 
     @property
     def fuzzes(self) -> bool:
@@ -115,20 +87,20 @@ class Case(Rules):
         return self.fuzz.examples != 0 and bool(drawable)
 
     def with_arrays(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
-        """The case with some keys changed in the arrays at these paths. Nothing is validated."""
+        """Return the case with some keys changed in the arrays at these paths, unvalidated."""
 
-        def change(path: str, spec: Spec) -> Spec:
+        def change(path: str, spec: Input) -> Input:
             return spec.model_copy(update=changes[path]) if path in changes else spec
 
         return self.model_copy(update={"inputs": rewritten(self.inputs, change)})
 
     def fuzzed_sizes(self, dim: str) -> range:
-        own, span = self.dims[dim].sizes, self.fuzz.dims.get(dim) or Span()
+        own, span = self.dims[dim].sizes, self.fuzz.dims.get(dim) or sections.Span()
         low = own.start if span.min is None else span.min
         return range(low, own.stop if span.max is None else span.max + 1)
 
     def rules_on(self, backend: names.BackendName) -> Rules:
-        """With the backend's overrides: mappings merge, and `checks` replaces."""
+        """Return the rules with the backend's overrides: mappings merge, and `checks` replaces."""
         own = self.overrides.get(backend) or Rules()
         tolerances = (t.model_dump(exclude_none=True) for t in (self.tolerance, own.tolerance) if t)
         return Rules.model_construct(
@@ -152,7 +124,7 @@ class Case(Rules):
 
 
 def json_schema() -> dict[str, Any]:
-    """The format as JSON Schema, for editors."""
+    """Return the format as JSON Schema, for editors."""
     case = Case.model_json_schema()
     definitions = case.pop("$defs")
     case["required"].remove("name")

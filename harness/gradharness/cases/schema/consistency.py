@@ -1,4 +1,4 @@
-"""What the keys of a case must agree on."""
+"""Validation that involves more than one key of a case."""
 
 import math
 import sys
@@ -8,9 +8,8 @@ from gradharness.cases import limits
 from gradharness.cases.errors import Invalid, Key, unknown
 from gradharness.cases.schema import literals
 from gradharness.cases.schema.case import Case
-from gradharness.cases.schema.inputs import ArraySpec, sizes_in, walk
+from gradharness.cases.schema.inputs import ArraySpec, dims_of, walk
 from gradharness.cases.schema.sections import code_for
-from gradharness.cases.schema.sizes import dims_in
 from gradharness.core.names import OPT_IN
 
 _LARGEST = {
@@ -24,13 +23,13 @@ _LARGEST = {
 
 
 def verify(case: Case) -> None:
-    """Raises the first `Invalid` that it finds."""
+    """Raise `Invalid` for the first inconsistency."""
     for part in (_backends, _inputs, _expectation, _bugs, _rules, _fuzz):
         part(case)
 
 
 def fits(case: Case, dims: Mapping[str, int]) -> bool:
-    """Whether the inputs can be drawn at these sizes."""
+    """Return whether the inputs can be drawn at these sizes."""
     try:
         _verify_at(case, dims)
     except Invalid:
@@ -52,15 +51,15 @@ def _inputs(case: Case) -> None:
         if path in paths:
             raise Invalid(f"another input has the path {path} too", *key)
         paths.add(path)
-        for name, size in sizes_in(spec):
-            for dim in sorted(dims_in(size) - case.dims.keys()):
+        for name, dim in dims_of(spec):
+            if dim not in case.dims:
                 raise Invalid(unknown("dim", dim, case.dims), *key, name)
         if isinstance(spec, ArraySpec):
             _array(spec, key)
     _verify_at(case, case.sizes)
     if not case.modules and not any(spec.differentiated for spec in case.arrays.values()):
-        complaint = "nothing to differentiate: expected a real or complex array, or a module"
-        raise Invalid(complaint, "inputs")
+        message = "nothing to differentiate: expected a real or complex array, or a module"
+        raise Invalid(message, "inputs")
 
 
 def _array(spec: ArraySpec, key: Key) -> None:
@@ -72,8 +71,8 @@ def _array(spec: ArraySpec, key: Key) -> None:
         return
     found = literals.shape_of(spec.value)
     if spec.shape is not None and len(found) != len(spec.shape):
-        complaint = f"expected {len(spec.shape)} axes, as `shape` has, got the shape {list(found)}"
-        raise Invalid(complaint, *key, "value")
+        message = f"expected {len(spec.shape)} axes, as `shape` has, got the shape {list(found)}"
+        raise Invalid(message, *key, "value")
     for number in literals.elements(spec.value):
         if not _holds(spec, number):
             raise Invalid(f"{spec.dtype} cannot hold {number}", *key, "value")
@@ -141,15 +140,15 @@ def _bugs(case: Case) -> None:
             if not code_for(bug.code, backend):
                 raise Invalid(f"the bug has no code for {backend}", "bugs", name, "backends")
         if not (backends := case.bug_backends(name)):
-            complaint = f"applies to none of the case's backends ({', '.join(case.backends)})"
-            raise Invalid(complaint, "bugs", name)
+            message = f"applies to none of the case's backends ({', '.join(case.backends)})"
+            raise Invalid(message, "bugs", name)
         if not any(
             check not in rules.skip and (check not in OPT_IN or check in (rules.checks or ()))
             for rules in map(case.rules_on, backends)
             for check in bug.caught_by
         ):
-            complaint = "the case does not run this check: see its `checks` and `skip`"
-            raise Invalid(complaint, "bugs", name, "caught_by")
+            message = "the case does not run this check: see its `checks` and `skip`"
+            raise Invalid(message, "bugs", name, "caught_by")
 
 
 def _rules(case: Case) -> None:
@@ -162,8 +161,8 @@ def _rules(case: Case) -> None:
             raise Invalid("expected at least one check", "known", i, "check")
     for name in case.requires:
         if not all(part.isidentifier() for part in name.split(".")):
-            complaint = f"expected cuda or a name that can be imported, got {name!r}"
-            raise Invalid(complaint, "requires")
+            message = f"expected cuda or a name that can be imported, got {name!r}"
+            raise Invalid(message, "requires")
 
 
 def _fuzz(case: Case) -> None:

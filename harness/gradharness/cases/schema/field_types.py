@@ -1,4 +1,4 @@
-"""The building blocks of the schema: forgiving where the meaning is plain, and clear where not."""
+"""Pydantic types for the schema. They accept unambiguous other spellings, and word the errors."""
 
 import functools
 import keyword
@@ -23,6 +23,7 @@ from gradharness.cases.errors import Invalid, shown, unknown
 from gradharness.cases.schema.sizes import identifier
 from gradharness.core import names
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 _EXPECTED = {
@@ -46,14 +47,14 @@ class Model(BaseModel):
         allow_inf_nan=False,
     )
 
-    unwritten: ClassVar[frozenset[str]] = frozenset()  # fields that are no keys of the format
-    read_earlier: ClassVar[tuple[str, ...]] = ()  # keys of the format that are no fields
+    internal_fields: ClassVar[frozenset[str]] = frozenset()  # not keys of the format
+    preprocessed_keys: ClassVar[tuple[str, ...]] = ()  # keys of the format that are not fields
 
     @classmethod
     @functools.cache
     def key_names(cls) -> list[str]:
         fields = cls.model_fields.items()
-        return [field.alias or name for name, field in fields if name not in cls.unwritten]
+        return [field.alias or name for name, field in fields if name not in cls.internal_fields]
 
     @model_validator(mode="before")
     @classmethod
@@ -63,43 +64,43 @@ class Model(BaseModel):
         keys = cls.key_names()
         for key in data:
             if key not in keys:
-                raise Invalid(unknown("key", key, [*keys, *cls.read_earlier]), key)
-        # A key with nothing after it is as good as absent.
+                raise Invalid(unknown("key", key, [*keys, *cls.preprocessed_keys]), key)
+        # A key with no value counts as absent.
         return {key: value for key, value in data.items() if value is not None or key == "const"}
 
 
 class Shorthand:
-    """Annotates a type that may also be written in the forms `schema`, which `expand` rewrites."""
+    """Annotates a type that has a short form, which `expand` rewrites to the full one."""
 
-    def __init__(self, expand: Callable[[Any], Any], schema: Callable[[Any], Any]) -> None:
-        self._expand, self._schema = expand, schema
+    def __init__(self, expand: Callable[[Any], Any], *json_types: str) -> None:
+        self._expand, self._json_types = expand, list(json_types)  # none: one item of the list
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return core_schema.no_info_before_validator_function(self._expand, handler(source))
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
         full = handler(schema)
-        return {"anyOf": [full, self._schema(full)]}
+        return {"anyOf": [full, {"type": self._json_types} if self._json_types else full["items"]]}
 
 
 def word(kind: str, vocabulary: Any, **synonyms: str) -> BeforeValidator:
-    """Annotates a `Literal`, so that capitals and well-known other spellings are understood."""
+    """Return a validator for a `Literal` that accepts capitals, synonyms and `torch.` prefixes."""
     choices = get_args(vocabulary)
-    spellings = {_squeezed(choice): choice for choice in choices} | synonyms
+    spellings = {_normalised(choice): choice for choice in choices} | synonyms
 
     def recognise(value: Any) -> str:
         if value in choices:
             return str(value)
         if not isinstance(value, str):
             raise Invalid(f"expected one of {', '.join(choices)}, got {shown(value)}")
-        if (found := spellings.get(_squeezed(value))) is None:
+        if (found := spellings.get(_normalised(value))) is None:
             raise Invalid(unknown(kind, value, choices))
         return str(found)
 
     return BeforeValidator(recognise)
 
 
-def _squeezed(spelling: str) -> str:
+def _normalised(spelling: str) -> str:
     bare = re.sub(r"^(torch|np|numpy|jnp|cp|xp)\.", "", identifier(spelling).strip().casefold())
     return re.sub(r"[\s_-]", "", bare)
 
@@ -145,11 +146,8 @@ def _distinct_keys(data: Any, validate: Callable[[Any], Mapping[Any, Any]]) -> A
     return mapping
 
 
-K = TypeVar("K")
 Keyed = Annotated[dict[K, T], WrapValidator(_distinct_keys)]  # for keys with several spellings
-Several = Annotated[
-    list[T], AfterValidator(_once_each), Shorthand(_listed, lambda full: full["items"])
-]
+Several = Annotated[list[T], AfterValidator(_once_each), Shorthand(_listed)]
 Count = Annotated[int, Field(ge=0, le=10**18), BeforeValidator(_no_boolean)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_no_boolean)]
 Prose = Annotated[str, AfterValidator(_not_blank)]
@@ -164,27 +162,19 @@ GuardName = Annotated[names.GuardName, word("guard", names.GuardName)]
 Layout = Annotated[names.Layout, word("layout", names.Layout)]
 Domain = Annotated[names.Domain, word("domain", names.Domain)]
 Place = Annotated[names.Place, word("place", names.Place, cpu="host", cuda="device", gpu="device")]
+_C_NAMES = {"half": "float16", "double": "float64", "long": "int64", "boolean": "bool"}
+_SHORT_NAMES = {f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)}
 DType = Annotated[
-    names.DType,
-    word(
-        "dtype",
-        names.DType,
-        half="float16",
-        double="float64",
-        long="int64",
-        boolean="bool",
-        bf16="bfloat16",
-        **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
-    ),
+    names.DType, word("dtype", names.DType, bf16="bfloat16", **_C_NAMES, **_SHORT_NAMES)
 ]
 
 
 def as_invalid(error: ErrorDetails) -> Invalid:
-    """One of pydantic's errors, in the words of the case format."""
+    """Reword one of pydantic's errors in the terms of the case format."""
     key = [part for part in error["loc"] if not str(part).startswith(("<", "[key]"))]
     cause, kind = error.get("ctx", {}).get("error"), error["type"]
     if isinstance(cause, Invalid):
-        return Invalid(cause.complaint, *key, *cause.key)
+        return Invalid(cause.message, *key, *cause.key)
     if kind == "missing":
         return Invalid("required, but missing", *key)
     expected = _EXPECTED.get(kind.partition("_")[0])

@@ -1,4 +1,4 @@
-"""The part of the schema that describes the arguments of `f`."""
+"""The schema of `dims` and `inputs`, which describe the arguments of `f`."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,17 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from gradharness.cases import limits
 from gradharness.cases.errors import Invalid, Key, dotted, shown, unknown
+from gradharness.cases.schema import field_types as types
 from gradharness.cases.schema import literals
-from gradharness.cases.schema.field_types import (
-    Count,
-    Domain,
-    DType,
-    Layout,
-    Model,
-    Place,
-    PythonName,
-    Shorthand,
-)
+from gradharness.cases.schema.field_types import Model, Shorthand
 from gradharness.cases.schema.sizes import dims_in, resolve
 
 NAMED_CONTAINERS = ("dict", "namedtuple", "dataclass")
@@ -27,9 +19,9 @@ SEQUENCES = ("list", "tuple")
 
 
 class Dim(Model):
-    default: Count
-    min: Count | None = None
-    max: Count | None = None
+    default: types.Count
+    min: types.Count | None = None
+    max: types.Count | None = None
     loop: bool = False
 
     @model_validator(mode="after")
@@ -40,7 +32,7 @@ class Dim(Model):
 
     @property
     def sizes(self) -> range:
-        """What fuzzing draws from."""
+        """The sizes that fuzzing draws from."""
         low = min(1, self.default) if self.min is None else self.min
         return range(low, (max(8, 2 * self.default) if self.max is None else self.max) + 1)
 
@@ -66,7 +58,7 @@ def _bound(value: Any) -> float | str:
 
 
 def _tuple(value: Any) -> Any:
-    """Reads `(3, 4)` and `n` as lists."""
+    """Read `(3, 4)` and `n` as lists."""
     if isinstance(value, list):
         return value
     if not isinstance(value, str):
@@ -89,7 +81,7 @@ def _literal(value: Any) -> Any:
     return numbers
 
 
-_AS_TUPLE = Shorthand(_tuple, lambda _: {"type": ["string", "integer"]})
+_AS_TUPLE = Shorthand(_tuple, "string", "integer")
 Size = Annotated[int | str, BeforeValidator(_size)]
 Bound = Annotated[int | float | str, BeforeValidator(_bound)]
 
@@ -97,11 +89,11 @@ Bound = Annotated[int | float | str, BeforeValidator(_bound)]
 class ArraySpec(Model):
     shape: Annotated[list[Size], _AS_TUPLE] | None = None
     value: Annotated[Any, AfterValidator(_literal)] = None
-    dtype: DType = "float32"
-    device: Place = "device"
+    dtype: types.DType = "float32"
+    device: types.Place = "device"
     range: Annotated[list[Bound], AfterValidator(_pair), _AS_TUPLE] | None = None
-    domain: Domain | None = None
-    layout: Layout = "contiguous"
+    domain: types.Domain | None = None
+    layout: types.Layout = "contiguous"
     grad: bool = True
 
     @model_validator(mode="before")
@@ -111,7 +103,7 @@ class ArraySpec(Model):
             try:
                 kinds = set(map(type, literals.elements(literals.numbers(data["value"]))))
             except Invalid:
-                return data  # The field says so, under its own key.
+                return data  # The validator of `value` reports this, under its own key.
             if complex in kinds or kinds == {bool}:
                 return data | {"dtype": "complex64" if complex in kinds else "bool"}
         return data
@@ -156,7 +148,7 @@ class SizeSpec(Model):
 
 
 class ModuleSpec(Model):
-    module: PythonName
+    module: types.PythonName
 
 
 def _container(name: str) -> str:
@@ -166,7 +158,7 @@ def _container(name: str) -> str:
 
 
 class StructSpec(Model):
-    struct: Annotated[PythonName, AfterValidator(_container)]
+    struct: Annotated[types.PythonName, AfterValidator(_container)]
     fields: "dict[str, Input] | None" = None
     items: "list[Input] | None" = None
 
@@ -225,7 +217,7 @@ Input: TypeAlias = Annotated[
 def walk(
     specs: Mapping[Any, Spec], path: Key = (), key: Key = ("inputs",)
 ) -> Iterator[tuple[str, Key, Spec]]:
-    """Every input at any depth, parents first: its path among the arguments, and its key."""
+    """Yield each input at any depth, parents first, with its leaf path and its key in the file."""
     for name, spec in specs.items():
         yield dotted((*path, name)), (*key, name), spec
         if isinstance(spec, StructSpec):
@@ -236,7 +228,7 @@ def walk(
 def rewritten(
     specs: Mapping[Any, Spec], change: Callable[[str, Spec], Spec], path: Key = ()
 ) -> dict[Any, Spec]:
-    """The inputs, with each at any depth replaced by `change(path, spec)`."""
+    """Return the inputs, with each at any depth replaced by `change(path, spec)`."""
     result = {}
     for name, spec in specs.items():
         if isinstance(spec, StructSpec):
@@ -248,10 +240,9 @@ def rewritten(
     return result
 
 
-def sizes_in(spec: Spec) -> Iterator[tuple[str, float | str]]:
-    """Each size that an input is written with, under its key."""
-    if isinstance(spec, SizeSpec):
-        yield "size", spec.size
-    elif isinstance(spec, ArraySpec):
-        yield from (("shape", size) for size in spec.shape or ())
-        yield from (("range", bound) for bound in spec.range or ())
+def dims_of(spec: Spec) -> Iterator[tuple[str, str]]:
+    """Yield each dim that an input names, with the key under which it does."""
+    for key in ("size", "shape", "range"):
+        sizes = getattr(spec, key, None) or []
+        for size in sizes if isinstance(sizes, list) else [sizes]:
+            yield from ((key, dim) for dim in sorted(dims_in(size)))

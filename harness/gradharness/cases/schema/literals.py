@@ -1,4 +1,4 @@
-"""Arrays written out as nested lists: an input's `value`, and what `expect` holds."""
+"""Arrays written as nested lists, in an input's `value` and in `expect`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 def numbers(literal: Any) -> Any:
-    """The same nested lists, with text such as "1+2j" or "inf" read as a number."""
+    """Return the nested lists, with text such as "1+2j" or "inf" read as a number."""
     if isinstance(literal, list):
         return [numbers(item) for item in literal]
     if isinstance(literal, int | float | complex):
@@ -42,13 +42,13 @@ def elements(literal: Any) -> Iterator[complex]:
 
 
 def by_path(literal: Any, path: str, shapes: Mapping[str, Shape], key: Key) -> dict[str, Any]:
-    """Share out a literal, which stands for the container at `path`, among that one's arrays."""
+    """Split the literal for the container at `path` into one for each of its arrays, by path."""
     if path in shapes:
         try:
             values = numbers(literal)
             found = shape_of(values)
-        except Invalid as fault:
-            raise Invalid(fault.complaint, *key) from None
+        except Invalid as invalid:
+            raise Invalid(invalid.message, *key) from None
         if found != shapes[path] and not (0 in found and 0 in shapes[path]):
             raise Invalid(f"expected shape {list(shapes[path])}, got {list(found)}", *key)
         return {path: values}
@@ -56,10 +56,10 @@ def by_path(literal: Any, path: str, shapes: Mapping[str, Shape], key: Key) -> d
         raise Invalid(unknown("array", path, shapes), *key)
     if not isinstance(literal, dict | list):
         raise Invalid(f"expected a list or a mapping, as the arrays are {', '.join(shapes)}", *key)
-    shared: dict[str, Any] = {}
+    arrays: dict[str, Any] = {}
     for name, part in literal.items() if isinstance(literal, dict) else enumerate(literal):
         step = int(name) if isinstance(name, str) and name.isdecimal() else name
-        spelt = (dotted((path, name)), str(name), dotted((path, step)))
-        inner = next((p for p in spelt if p in shapes), spelt[-1]).removeprefix(".")
-        shared |= by_path(part, inner, shapes, (*key, name))
-    return shared
+        spellings = (dotted((path, name)), str(name), dotted((path, step)))
+        inner = next((p for p in spellings if p in shapes), spellings[-1]).removeprefix(".")
+        arrays |= by_path(part, inner, shapes, (*key, name))
+    return arrays

@@ -1,4 +1,4 @@
-"""The parts of the schema that stand under the keys of a case, other than its inputs."""
+"""The schema of the sections of a case other than its inputs: `code`, `bugs`, `fuzz` and so on."""
 
 import math
 import re
@@ -8,24 +8,8 @@ from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, mode
 
 from gradharness.cases import limits
 from gradharness.cases.errors import Invalid, shown
-from gradharness.cases.schema.field_types import (
-    Amount,
-    BackendName,
-    CheckName,
-    Count,
-    Device,
-    DType,
-    GuardName,
-    Keyed,
-    Layout,
-    Model,
-    OptInName,
-    Prose,
-    PythonName,
-    Several,
-    Shorthand,
-    word,
-)
+from gradharness.cases.schema import field_types as types
+from gradharness.cases.schema.field_types import Keyed, Model, Several, Shorthand, word
 from gradharness.cases.schema.inputs import Dim
 from gradharness.cases.yaml.snippets import Snippet
 from gradharness.core import names
@@ -82,7 +66,7 @@ Code = Annotated[
         Annotated[_CodeKey, word("backend", _CodeKey, pytorch="torch")],
         Annotated[Snippet, PlainValidator(_snippet), WithJsonSchema({"type": "string"})],
     ],
-    Shorthand(_by_backend, lambda _: {"type": "string"}),
+    Shorthand(_by_backend, "string"),
 ]
 Allowance = Annotated[
     float,
@@ -97,13 +81,13 @@ def code_for(code: Code, backend: names.BackendName) -> Snippet | None:
 
 class Bug(Model):
     description: str | None = None
-    caught_by: Several[CheckName]
-    match: Annotated[Prose, AfterValidator(_pattern)] | None = None
-    backends: Several[BackendName] | None = None
+    caught_by: Several[types.CheckName]
+    match: Annotated[types.Prose, AfterValidator(_pattern)] | None = None
+    backends: Several[types.BackendName] | None = None
     code: Code
 
     @model_validator(mode="after")
-    def _can_be_told_apart(self) -> Self:
+    def _names_its_failure(self) -> Self:
         if not self.caught_by:
             raise Invalid("expected at least one check", "caught_by")
         if "error" in self.caught_by and self.match is None:
@@ -116,12 +100,12 @@ class Bug(Model):
 class Known(Model):
     """An empty `backend` or `device` means every one."""
 
-    backend: Several[BackendName] = Field(default_factory=list)
-    device: Several[Device] = Field(default_factory=list)
-    versions: Annotated[Prose, AfterValidator(_specifier)] | None = None
+    backend: Several[types.BackendName] = Field(default_factory=list)
+    device: Several[types.Device] = Field(default_factory=list)
+    versions: Annotated[types.Prose, AfterValidator(_specifier)] | None = None
     kind: Literal["fuzz"] | None = None  # only draws fail, and the example is right
-    check: Several[CheckName]
-    reason: Prose
+    check: Several[types.CheckName]
+    reason: types.Prose
 
 
 class Expect(Model):
@@ -130,40 +114,42 @@ class Expect(Model):
 
 
 class ToleranceSpec(Model):
-    rtol: Amount | None = None
-    atol: Amount | None = None
+    rtol: types.Amount | None = None
+    atol: types.Amount | None = None
 
 
 class Rules(Model):
     """The keys that `overrides` may set for one backend."""
 
-    checks: Several[OptInName] | None = None
-    skip: Keyed[CheckName, Prose] = Field(default_factory=dict)
-    allow: Keyed[GuardName, Allowance] = Field(default_factory=dict)
+    checks: Several[types.OptInName] | None = None
+    skip: Keyed[types.CheckName, types.Prose] = Field(default_factory=dict)
+    allow: Keyed[types.GuardName, Allowance] = Field(default_factory=dict)
     tolerance: ToleranceSpec | None = None
 
 
 class Span(Model):
-    min: Count | None = None
-    max: Count | None = None
+    min: types.Count | None = None
+    max: types.Count | None = None
 
 
-def _span(value: Any) -> Any:
-    return value if isinstance(value, dict) else {"min": value, "max": value}
+def _number_for(*keys: str) -> Shorthand:
+    """Return the shorthand in which one number stands for a mapping with that at each key."""
+    return Shorthand(lambda v: v if isinstance(v, dict) else dict.fromkeys(keys, v), "integer")
+
+
+_ShortSpan = Annotated[Span, _number_for("min", "max")]
 
 
 class Fuzz(Model):
-    """None leaves a choice as it is by default."""
+    """The `fuzz` key. None means the default."""
 
-    examples: Annotated[Count, Field(le=limits.DRAWS)] | None = None
-    dims: dict[PythonName, Annotated[Span, Shorthand(_span, lambda _: {"type": "integer"})]] = (
-        Field(default_factory=dict)
-    )
-    layouts: Several[Layout] | None = None
+    examples: Annotated[types.Count, Field(le=limits.DRAWS)] | None = None
+    dims: dict[types.PythonName, _ShortSpan] = Field(default_factory=dict)
+    layouts: Several[types.Layout] | None = None
     values: Several[Annotated[Pattern, word("kind of values", Pattern)]] | None = None
-    dtypes: Several[DType] | None = None
+    dtypes: Several[types.DType] | None = None
     containers: Several[Annotated[Container, word("container", Container)]] | None = None
-    checks: Several[OptInName] | None = None  # of the case's own, those that the draws run
+    checks: Several[types.OptInName] | None = None  # the subset that draws run
     programs: bool = False  # draw generated programs in place of the case's inputs
 
 
@@ -176,9 +162,5 @@ def _fuzz(value: Any) -> Any:
     return value if isinstance(value, dict) else {"examples": value}
 
 
-def _dim(value: Any) -> Any:
-    return value if isinstance(value, dict) else {"default": value}
-
-
-ShortDim = Annotated[Dim, Shorthand(_dim, lambda _: {"type": "integer"})]
-ShortFuzz = Annotated[Fuzz, Shorthand(_fuzz, lambda _: {"type": ["boolean", "integer"]})]
+ShortDim = Annotated[Dim, _number_for("default")]
+ShortFuzz = Annotated[Fuzz, Shorthand(_fuzz, "boolean", "integer")]

@@ -1,4 +1,4 @@
-"""Sizes such as `2*(n + 1)`. Python's parser reads them; nothing evaluates them but this module."""
+"""Size expressions such as `2*(n + 1)`, parsed with `ast` and never passed to `eval`."""
 
 import ast
 import functools
@@ -22,7 +22,7 @@ _OPERATORS: dict[type, Callable[..., int]] = {
 
 @functools.cache
 def dims_in(size: float | str) -> frozenset[str]:
-    """The dims that a size names. Raises `Invalid` if it is no size."""
+    """Return the dims that a size names. Raise `Invalid` if it is malformed."""
     if not isinstance(size, str):
         return frozenset()
     return frozenset(node.id for node in ast.walk(_parse(size)) if isinstance(node, ast.Name))
@@ -33,23 +33,23 @@ def resolve(size: Size, dims: Mapping[str, int]) -> int:
 
 
 def identifier(name: str) -> str:
-    """A name as Python reads it, which takes the micro sign for a mu."""
+    """Normalise a name as Python does, which reads the micro sign as a mu, for example."""
     return unicodedata.normalize("NFKC", name)
 
 
 @functools.cache
 def _parse(size: str) -> ast.expr:
-    fault = Invalid(f"expected a size (integers, dims, + - * and parentheses), got {shown(size)}")
+    invalid = Invalid(f"expected a size (integers, dims, + - * and parentheses), got {shown(size)}")
     if len(size) > limits.SIZE_CHARACTERS:
         raise Invalid(f"a size may have at most {limits.SIZE_CHARACTERS} characters")
     try:
         tree = ast.parse(size.strip(), mode="eval").body
     except (SyntaxError, ValueError):
-        raise fault from None
+        raise invalid from None
     for node in ast.walk(tree):
         integer = isinstance(node, ast.Constant) and type(node.value) is int
         if not (integer or type(node) in {ast.Name, ast.Load, ast.BinOp, ast.UnaryOp, *_OPERATORS}):
-            raise fault
+            raise invalid
     return tree
 
 

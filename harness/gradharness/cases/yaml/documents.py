@@ -1,4 +1,4 @@
-"""From the bytes of a file to plain data for each of its cases, in a form that JSON can hold."""
+"""Split a file into documents, and parse each into plain data that JSON can hold."""
 
 import json
 import re
@@ -10,16 +10,16 @@ from gradharness.cases.errors import Invalid, Key, dotted, shown
 from gradharness.cases.yaml import matrix, snippets
 from gradharness.cases.yaml.tree import TEXT_KEYS, Node, Text, parse
 
-# YAML forbids these markers anywhere else, so a document can be cut out without being understood.
+# YAML allows these markers only between documents. Splitting first confines a syntax error to one.
 _MARKER = re.compile(r"^(?:(?:%.*\n(?:[ \t]*(?:#.*)?\n)*+){0,9}---|\.\.\.)(?=\s|\Z)", re.MULTILINE)
 
 
 def read(content: bytes, default_name: str) -> list[dict[str, Any]]:
-    """For each document, its `line` and `text` and its `cases`; a broken one has a `fault`."""
+    """Return each document's `line`, `text` and `cases`. A broken case has the key `error`."""
     try:
         text = _decode(content)
-    except Invalid as fault:
-        return [{"line": 1, "text": "", "cases": [_broken(fault)]}]
+    except Invalid as invalid:
+        return [{"line": 1, "text": "", "cases": [_broken(invalid)]}]
     return [
         {"line": line, "text": document, "cases": list(_cases(document, line, default_name))}
         for line, document in _split(text)
@@ -33,7 +33,7 @@ def _decode(content: bytes) -> str:
     except UnicodeDecodeError as error:
         line = 1 + error.object[: error.start].decode(error.encoding, "replace").count("\n")
         raise Invalid(f"not {error.encoding.upper()} text: save it as UTF-8", line=line) from None
-    # Files that were joined keep a byte-order mark each.
+    # Concatenated files keep a byte-order mark each.
     return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text))
 
 
@@ -55,28 +55,28 @@ def _cases(document: str, line: int, default_name: str) -> Iterator[dict[str, An
             return
         if not isinstance(root.content, dict):
             found = shown(root.plain())
-            complaint = f"expected a case, with title, inputs and code, got {found}"
-            raise Invalid(f"{complaint}; put --- between cases", line=root.line)
+            message = f"expected a case, with title, inputs and code, got {found}"
+            raise Invalid(f"{message}; put --- between cases", line=root.line)
         expanded = list(matrix.expand(root, default_name))
-    except Invalid as fault:
-        yield _broken(fault)
+    except Invalid as invalid:
+        yield _broken(invalid)
         return
     for case, variables in expanded:
         lines = {"": case.line}
         try:
             data = _plain(case, (), lines)
-        except Invalid as fault:
-            yield _broken(fault)
+        except Invalid as invalid:
+            yield _broken(invalid)
         else:
             yield {"data": data, "lines": lines, "variables": variables}
 
 
-def _broken(fault: Invalid) -> dict[str, Any]:
-    return {"fault": str(fault), "line": fault.line}
+def _broken(invalid: Invalid) -> dict[str, Any]:
+    return {"error": str(invalid), "line": invalid.line}
 
 
 def _plain(node: Node, key: Key, lines: dict[str, int]) -> Any:
-    """The node as plain data, with code made a snippet. Notes in `lines` where each key is."""
+    """Convert a node to plain data, with code as snippets. Record each key's line in `lines`."""
     content = node.content
     if isinstance(content, Text):
         if snippets.holds_code(key) and isinstance(content.value, str):
@@ -93,10 +93,10 @@ def _plain(node: Node, key: Key, lines: dict[str, int]) -> Any:
 def _snippet(code: Text, key: Key) -> dict[str, Any]:
     snippet = snippets.locate(code.text, code.style, code.source, code.first_line)
     try:
-        with warnings.catch_warnings(action="ignore"):  # They are for when the case runs.
+        with warnings.catch_warnings(action="ignore"):  # Warnings are shown when the case runs.
             snippets.compiled(snippet, "<case>")
-    except Invalid as fault:
+    except Invalid as invalid:
         folded = code.style != "|" and "\n" in code.source.strip()
         hint = "; YAML joins these lines, so start the code with |" if folded else ""
-        raise Invalid(fault.complaint + hint, *key, line=fault.line) from None
+        raise Invalid(invalid.message + hint, *key, line=invalid.line) from None
     return snippet._asdict()

@@ -1,7 +1,6 @@
-"""`matrix:` makes one case of each combination of its variables' values.
+"""Expand `matrix:` into one case for each combination of its variables' values.
 
-A value reaches `code` as a global of the module and never as text, so that it stays data and the
-code keeps its lines.
+`code` gets the values as globals, never by text substitution, so they are never run as Python.
 """
 
 import itertools
@@ -27,7 +26,7 @@ class _Choice:
 
 
 def expand(root: Node, default_name: str) -> Iterator[tuple[Node, dict[str, Any]]]:
-    """Each case of a document, and the values of its variables."""
+    """Yield each case of a document, with the values of its variables."""
     assert isinstance(root.content, dict)
     content = {"name": Node(Text(default_name, "'"), root.line)} | root.content
     matrix = content.pop("matrix", None)
@@ -37,7 +36,7 @@ def expand(root: Node, default_name: str) -> Iterator[tuple[Node, dict[str, Any]
         case = replace(root, content=content)
         for choice in choices:
             case = _patched(case, choice.patch) if choice.patch else case
-        # A value whose own keys name the case has said how it is to be told apart.
+        # These are appended to the name, unless the chosen value sets `name` itself.
         varied = [
             variable
             for variable, choice in zip(axes, choices, strict=True)
@@ -78,13 +77,13 @@ def _choices(entry: Node, key: Key) -> Iterator[_Choice]:
         return
     for value, patch in entry.content.items():
         if not (patch.is_null or isinstance(patch.content, dict)):
-            complaint = "expected the keys of the case that differ for this value"
-            raise Invalid(complaint, *key, value, line=patch.line)
+            message = "expected the keys of the case that differ for this value"
+            raise Invalid(message, *key, value, line=patch.line)
         yield _Choice(Node(Text(value), patch.line), None if patch.is_null else patch)
 
 
 def _patched(base: Node, patch: Node) -> Node:
-    """Mappings merge key by key, null takes a key away, and anything else replaces."""
+    """Apply a patch: mappings merge key by key, null removes a key, and anything else replaces."""
     if not (isinstance(base.content, dict) and isinstance(patch.content, dict)):
         return patch
     content = dict(base.content)
@@ -106,17 +105,17 @@ def _named(case: Node, values: dict[str, Node], varied: list[str]) -> Node:
     labels = {variable: _label(node) for variable, node in values.items()}
     parts = [_filled(template, labels)]
     for variable in (variable for variable in varied if variable not in mentioned):
-        speaks_for_itself = isinstance(values[variable].plain(), str)
-        parts += [labels[variable]] if speaks_for_itself else [variable, labels[variable]]
+        is_word = isinstance(values[variable].plain(), str)
+        parts += [labels[variable]] if is_word else [variable, labels[variable]]
     line = values[varied[0]].line if varied else name.line
     return replace(case, content=case.content | {"name": Node(Text("_".join(parts), "'"), line)})
 
 
 def _label(value: Node) -> str:
-    return re.sub(r"[^\w.+-]+", "_", _spelt(value)).strip("_") or "none"
+    return re.sub(r"[^\w.+-]+", "_", _as_text(value)).strip("_") or "none"
 
 
-def _spelt(value: Node) -> str:
+def _as_text(value: Node) -> str:
     return value.content.text if isinstance(value.content, Text) else str(value.plain())
 
 
@@ -133,7 +132,7 @@ def _substituted(node: Node, values: dict[str, Node], key: Key) -> Node:
         return node
     if (whole := _PLACEHOLDER.fullmatch(content.text)) and (whole[1] or whole[2]) in values:
         return values[whole[1] or whole[2]]
-    text = _filled(content.text, {variable: _spelt(value) for variable, value in values.items()})
+    text = _filled(content.text, {variable: _as_text(value) for variable, value in values.items()})
     return replace(node, content=Text(text, "'"))
 
 

@@ -1,4 +1,4 @@
-"""Python inside YAML, compiled so that every line number is the YAML file's own."""
+"""Compile Python code from a YAML file, with the line numbers of that file."""
 
 import ast
 import re
@@ -24,7 +24,7 @@ def holds_code(key: Key) -> bool:
 
 
 def locate(text: str, style: str | None, source: str, first_line: int) -> Snippet:
-    """Find the lines of a scalar in `source`, the stretch of the file that it was read from."""
+    """Find the lines of a scalar in `source`, the slice of the file that it was read from."""
     rows = text.split("\n")
     if style in {"|", ">"}:  # The text starts below the header, which may hold an anchor too.
         header = re.match(r"(?s).*?[|>][^\n]*\n?", source)
@@ -32,7 +32,7 @@ def locate(text: str, style: str | None, source: str, first_line: int) -> Snippe
         source, first_line = source[len(skipped) :], first_line + skipped.count("\n")
     if style == "|":
         return Snippet(text, list(range(first_line, first_line + len(rows))))
-    # Folding and quoting change only spaces and punctuation, so the letters can be followed.
+    # Folding and quoting change only spaces and punctuation, so counting letters finds each line.
     written = _ESCAPE.sub("", source) if style == '"' else source
     letters = [
         first_line + number
@@ -47,13 +47,13 @@ def locate(text: str, style: str | None, source: str, first_line: int) -> Snippe
 
 
 def compiled(snippet: Snippet, file: str) -> CodeType:
-    """Raises `Invalid`, at the file's line, for a syntax error."""
+    """Compile a snippet. A syntax error raises `Invalid`, with the line in the file."""
     try:
         with warnings.catch_warnings(action="ignore"):  # They would name the wrong lines.
             tree = ast.parse(snippet.text)
     except SyntaxError as error:
-        said = re.sub(r"(?<=line )\d+", lambda n: str(snippet.line(int(n[0]))), error.msg)
-        raise Invalid(f"not valid Python: {said}", line=snippet.line(error.lineno)) from None
+        message = re.sub(r"(?<=line )\d+", lambda n: str(snippet.line(int(n[0]))), error.msg)
+        raise Invalid(f"not valid Python: {message}", line=snippet.line(error.lineno)) from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise Invalid(f"not valid Python: {error}", line=snippet.line(1)) from None
     for node in ast.walk(tree):

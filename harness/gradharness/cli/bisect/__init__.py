@@ -1,1 +1,1 @@
-"""Finding the release or the commit at which a case flips."""
+"""Find the release or commit at which a case starts or stops failing. Start at `search`."""

@@ -1,4 +1,4 @@
-"""Running one case on one backend in another process, and judging what it wrote."""
+"""One step of a search: run a case on one backend in a subprocess, and judge its results."""
 
 import json
 import os
@@ -19,7 +19,9 @@ from gradharness.report.storage import load_run
 from gradharness.report.verdict import failed_checks
 from gradharness.suite.settings import Settings
 
-_HUNG = re.compile(r"^Timeout \(", re.MULTILINE)  # the last words of the watchdog
+_HUNG = re.compile(
+    r"^Timeout \(", re.MULTILINE
+)  # what the watchdog prints as it ends a hung process
 _DETAIL = 200  # characters
 
 
@@ -32,8 +34,8 @@ class Judgement:
     def __str__(self) -> str:
         return f"{self.state} ({self.detail})" if self.detail else self.state
 
-    def bearing_on(self, failure: "Judgement") -> "Judgement":
-        """Another failure is not this one, and a pass without its checks is no pass."""
+    def compared_to(self, failure: "Judgement") -> "Judgement":
+        """Return a skip if this passed or failed only other checks than those of `failure`."""
         if self.state == "skipped" or self.checks & failure.checks:
             return self
         if self.state == "fails":
@@ -52,7 +54,7 @@ class Probe:
     def run(
         self, python: str, folder: Path, target: Mapping[str, object], import_path: str = ""
     ) -> Judgement:
-        """`target` are the keyword arguments of `child.prepare`."""
+        """Run the case. `target` holds the keyword arguments of `child.prepare`."""
         with tempfile.TemporaryDirectory(prefix="gradharness-probe-") as report:
             command = [
                 *(python, "-P", "-m", "gradharness.cli.bisect.child", json.dumps(target)),
@@ -83,18 +85,13 @@ class Probe:
 
     def _judge(self, results: list[Result]) -> Judgement:
         findings = [finding for result in results for finding in result.findings]
-        if obstacle := next((found for found in findings if found.fault != "code"), None):
-            return _skipped(_gist(obstacle.message))
+        if unrelated := next((found for found in findings if found.fault != "code"), None):
+            return _skipped(_summary(unrelated.message))
         failed = {c for result in results for c in failed_checks(result) if self._counts(c)}
         if failed:
-            said = (f"{f.check}: {_gist(f.message)}" for f in findings if f.check in failed)
-            return Judgement("fails", _brief(next(said, ", ".join(failed))), frozenset(failed))
-        statuses = {
-            (check, status)
-            for result in results
-            for check, status in result.checks.items()
-            if self._counts(check)
-        }
+            messages = (f"{f.check}: {_summary(f.message)}" for f in findings if f.check in failed)
+            return Judgement("fails", _brief(next(messages, ", ".join(failed))), frozenset(failed))
+        statuses = {(c, s) for r in results for c, s in r.checks.items() if self._counts(c)}
         passed = frozenset(check for check, status in statuses if status == "passed")
         if not passed or any(status == "inconclusive" for _, status in statuses):
             reasons = (result.reason for result in results if result.reason)
@@ -109,8 +106,8 @@ def _skipped(reason: str) -> Judgement:
     return Judgement("skipped", _brief(reason) or "the run gave no result")
 
 
-def _gist(message: str) -> str:
-    """The first line, and the exception that ends a traceback."""
+def _summary(message: str) -> str:
+    """Return the first line, and the exception that ends a traceback."""
     first, _, rest = message.partition("\n")
     raised = re.findall(r"^\w.*", rest, re.MULTILINE)[-1:] if "Traceback" in rest else []
     return " ".join([first, *raised])

@@ -1,4 +1,7 @@
-"""Binary search along a line of releases or commits, some of which cannot be judged."""
+"""Binary search over releases or commits, some of which cannot be judged.
+
+A flip is a pair of neighbours of which one passes and the other fails.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from typing import Protocol
 from gradharness.cli.bisect.probe import Judgement, Probe
 from gradharness.report.verdict import counted
 
-_INWARD = 5  # how many to try in place of an end that cannot be judged
+_INWARD = 5  # how many neighbours to try if an end cannot be judged
 
 
 Judge = Callable[[str], Judgement]
@@ -32,7 +35,7 @@ def find_flip(
     progress: Callable[[str, Judgement, int | None], None],
     label: Callable[[str], str] = str,
 ) -> Flip:
-    """`line` runs from old to new. `progress` hears of each step, and how many are left to try."""
+    """Search `line`, which runs from old to new. `progress` gets each step and the number left."""
     seen: dict[int, Judgement] = {}
 
     def end(indices: range) -> int:
@@ -57,7 +60,7 @@ def find_flip(
 
     broke = seen[high].state == "fails"
     failure, passing = (seen[high], low) if broke else (seen[low], high)
-    if (unproven := seen[passing].bearing_on(failure)).state == "skipped":
+    if (unproven := seen[passing].compared_to(failure)).state == "skipped":
         raise NoFlip(f"cannot judge {label(line[passing])}: {unproven.detail}")
 
     def untried() -> list[int]:
@@ -65,7 +68,7 @@ def find_flip(
 
     while candidates := untried():
         middle = candidates[len(candidates) // 2]
-        seen[middle] = judge(line[middle]).bearing_on(failure)
+        seen[middle] = judge(line[middle]).compared_to(failure)
         if seen[middle].state == seen[low].state:
             low = middle
         elif seen[middle].state == seen[high].state:
@@ -82,28 +85,28 @@ class History(Protocol):
     def label(self, point: str) -> str: ...
 
     def line(self, good: str, bad: str) -> list[str]:
-        """Both ends and what lies between, from old to new."""
+        """Return both ends and what lies between them, from old to new."""
 
     def judge(self, probe: Probe) -> Judge: ...
 
     def inside(self, flip: Flip) -> list[str]:
-        """A finer line to search, where the step at the flip brought in many."""
+        """Return a finer line to search, such as the branch that a merge brought in, or []."""
 
 
-def hunt(history: History, good: str, bad: str, probes: Sequence[Probe]) -> None:
-    """Find the flip on the first backend that has one."""
-    line, complaints = history.line(good, bad), []
+def bisect(history: History, good: str, bad: str, probes: Sequence[Probe]) -> None:
+    """Find and print the flip on the first backend that has one."""
+    line, reasons = history.line(good, bad), []
     for probe in probes:
         item = f"{probe.case}[{probe.backend}]"
         print(f"{item}: searching {counted(len(line), history.noun)}", flush=True)
         try:
             flip = _search(history, line, history.judge(probe))
-        except NoFlip as complaint:
-            complaints.append(f"{item}: {complaint}")
+        except NoFlip as reason:
+            reasons.append(f"{item}: {reason}")
         else:
             print("", *_conclusion(history, item, flip), sep="\n")
             return
-    raise NoFlip("\n".join(complaints))
+    raise NoFlip("\n".join(reasons))
 
 
 def _search(history: History, line: list[str], judge: Judge) -> Flip:

@@ -1,4 +1,4 @@
-"""Calling git and uv."""
+"""Run git, uv and build commands."""
 
 import subprocess
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class ToolFailed(ValueError):
-    """Its message is what the program said."""
+    """A program exited with an error. The message is its output."""
 
 
 def call(
@@ -25,6 +25,6 @@ def call(
         errors="surrogateescape",
     )
     if done.returncode:
-        said = " ".join((done.stderr or done.stdout).split())
-        raise ToolFailed(said or f"exit code {done.returncode}")
+        output = " ".join((done.stderr or done.stdout).split())
+        raise ToolFailed(output or f"exit code {done.returncode}")
     return done.stdout

@@ -2,15 +2,27 @@
 
 import argparse
 import os
+import re
 import tempfile
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from gradharness.core.names import BACKENDS, CHECK_NAMES
+from gradharness.cases.discovery import bundled_cases, is_case_file
+from gradharness.cases.loading import load_all
+from gradharness.cases.schema.case import Case
+from gradharness.cli.bisect.commits import Commits
+from gradharness.cli.bisect.environments import Environments
+from gradharness.cli.bisect.probe import Probe
+from gradharness.cli.bisect.releases import Releases
+from gradharness.cli.bisect.search import bisect
+from gradharness.cli.project import configured_folders
+from gradharness.core.names import BACKENDS, CHECK_NAMES, BackendName
 from gradharness.plugin.options import OPTIONS
+from gradharness.suite.settings import Settings
 
-if TYPE_CHECKING:
-    from gradharness.cli.bisect.releases import Releases
+_ITEM = re.compile(rf"(.+)\[({'|'.join(BACKENDS)})\]")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,29 +59,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from gradharness.cli.bisect.commits import Commits
-    from gradharness.cli.bisect.probe import Probe
-    from gradharness.cli.bisect.search import hunt
-    from gradharness.cli.bisect.target import find_case
-    from gradharness.suite.settings import Settings
-
     for_releases = args.extra or args.find_links or args.index_url or args.no_index
     if args.setup if args.package else for_releases:
         raise ValueError("--setup is for commits; --with and the index options need --package")
     releases = _releases(args) if args.package else None
-    case, backends = find_case(args.case, releases.name if releases else None, args.grad_backend)
+    case, backends = _find_case(args.case, releases.name if releases else None, args.grad_backend)
     settings = Settings(args.grad_device, args.grad_seed, args.grad_fuzz, strict=True)
     file = case.origin.path.resolve()
     probes = [Probe(file, case.name, backend, settings, args.check) for backend in backends]
     with tempfile.TemporaryDirectory(prefix="gradharness-bisect-") as scratch:
-        hunt(releases or Commits(Path(scratch), args.setup), args.good, args.bad, probes)
+        bisect(releases or Commits(Path(scratch), args.setup), args.good, args.bad, probes)
     return 0
 
 
-def _releases(args: argparse.Namespace) -> "Releases":
-    from gradharness.cli.bisect.environments import Environments
-    from gradharness.cli.bisect.releases import Releases
-
+def _releases(args: argparse.Namespace) -> Releases:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = args.cache_dir or caches / "gradharness" / "bisect"
     index_options = [
@@ -78,3 +81,43 @@ def _releases(args: argparse.Namespace) -> "Releases":
         *(["--no-index"] if args.no_index else []),
     ]
     return Releases(args.package, args.extra, Environments(cache.resolve(), index_options))
+
+
+def _find_case(
+    text: str, package: str | None, backend: str | None
+) -> tuple[Case, list[BackendName]]:
+    """Return the case and its backends for NAME, FILE or FILE::NAME. NAME may end in [BACKEND]."""
+    path, _, name = text.rpartition("::")
+    if not path and is_case_file(Path(text)):
+        path, name = text, ""
+    if item := _ITEM.fullmatch(name):
+        name, backend = item[1], item[2]
+    case = _named(name, [Path(path)] if path else configured_folders() or [bundled_cases()])
+    if backend is not None and backend not in case.backends:
+        raise ValueError(f"{case.name} runs on {', '.join(case.backends)}, not on {backend}")
+    if meant := [b for b in case.backends if (b == backend if backend else _provides(package, b))]:
+        return case, meant
+    return case, [b for b in case.backends if find_spec(b)] or list(case.backends)
+
+
+def _provides(package: str | None, backend: BackendName) -> bool:
+    # Every backend depends on NumPy, so that package selects none.
+    return backend != "numpy" and bool(re.fullmatch(rf"{backend}(lib|-cuda.*)?", package or ""))
+
+
+def _named(name: str, paths: Sequence[Path]) -> Case:
+    """Return the named case. With no name: the only case, or the one named after the file."""
+    loaded, errors = load_all(paths)
+    cases, broken = {case.name: case for case in loaded}, list(map(str, errors))
+    if not name and len(loaded) == 1 and not errors:
+        return loaded[0]
+    if case := cases.get(name or paths[0].stem):
+        return case
+    where = ", ".join(map(str, paths))
+    if not cases:
+        raise ValueError("\n".join(broken))
+    if not name:
+        raise ValueError(f"write {where}::NAME, where NAME is one of {', '.join(cases)}")
+    close = get_close_matches(name, cases, n=1)
+    hint = f"did you mean {close[0]}?" if close else "give its file as FILE::NAME"
+    raise ValueError("\n".join([f"no case in {where} is named {name!r}; {hint}", *broken]))

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -13,22 +14,24 @@ from gradharness.cases.errors import Invalid
 from gradharness.cases.schema.case import Case
 from gradharness.cases.writing import dump
 from gradharness.core.names import OPT_IN, CheckName
-from gradharness.core.results import Result
+from gradharness.core.results import FuzzReport, Remark, Result, Status
 from gradharness.report.verdict import failed_checks
 from gradharness.run.arming import proving_once
 from gradharness.suite.fuzz import engine
 from gradharness.suite.fuzz.plan import plan
 from gradharness.suite.fuzz.programs import programs
-from gradharness.suite.fuzz.run_draw import PER_DRAW, blames_code, run_draw
+from gradharness.suite.fuzz.run_draw import LAYOUT_REFUSED, PER_DRAW, blames_code, run_draw
 from gradharness.suite.fuzz.shrinking import Shrinker, reloaded
 from gradharness.suite.fuzz.space import Space
-from gradharness.suite.fuzz.tally import Tally
 
 # Fractions of the case's timeout, after which no new draw or shrinking step starts.
 _DRAWING_ENDS, _SHRINKING_ENDS = 0.5, 0.75
 _DEFAULT_PROGRAMS = 20
+# A check that could not decide one draw has still passed if it decided another.
+_PRECEDENCE: tuple[Status, ...] = ("failed", "passed", "inconclusive", "skipped", "not_applicable")
 
 
+@proving_once()
 def fuzz_case(
     case: Case,
     backend: Backend,
@@ -38,14 +41,8 @@ def fuzz_case(
     known: Collection[CheckName] = (),
 ) -> Result:
     """Draw until a check fails that is not `known`, and shrink that draw."""
-    fuzz = _fuzz_programs if case.fuzz.programs else _fuzz_inputs
-    return fuzz(case, backend, seed, examples, known)
-
-
-@proving_once()
-def _fuzz_inputs(
-    case: Case, backend: Backend, seed: int, examples: int | None, known: Collection[CheckName]
-) -> Result:
+    if case.fuzz.programs:
+        return _fuzz_programs(case, backend, seed, examples, known)
     started = time.monotonic()
     builder = ProblemBuilder(case, backend, seed=seed)
     space = Space(case, builder.used_dims, has_layouts=backend.mutable)
@@ -57,7 +54,7 @@ def _fuzz_inputs(
     only = PER_DRAW
     if examples is None and case.fuzz.checks is not None:
         only -= set(OPT_IN) - set(case.fuzz.checks)
-    tally = Tally(builder.used_dims)
+    tally = _Tally(builder.used_dims)
     for draw in draws:
         if tally.draws and time.monotonic() > started + _DRAWING_ENDS * case.timeout:
             break
@@ -81,7 +78,7 @@ def _fuzz_programs(
     case: Case, backend: Backend, seed: int, examples: int | None, known: Collection[CheckName]
 ) -> Result:
     deadline = time.monotonic() + _SHRINKING_ENDS * case.timeout
-    tally, results = Tally([]), dict[str, Result]()
+    tally, results = _Tally([]), dict[str, Result]()
     faults: list[Result] = []  # not the code's; the first one ends the search
     target: CheckName | None = None
 
@@ -124,3 +121,66 @@ def _case_text(program: dict[str, Any], case: Case, backend: Backend, seed: int)
             **program,
         }
     )
+
+
+class _Tally:
+    """Combines the results of many draws into one."""
+
+    def __init__(self, dims: list[str]) -> None:
+        self.draws = self._undecided = 0
+        self._sizes: dict[str, set[int]] = {dim: set() for dim in dims}
+        self._layouts: set[str] = set()
+        self._dtypes: set[str] = set()
+        # For each check and status, the first result that had it.
+        self._first_with: dict[CheckName, dict[Status, Result]] = defaultdict(dict)
+        self._notes: list[Remark] = []
+        self._first: Result | None = None
+
+    def add(self, variant: Case, result: Result) -> None:
+        self.draws += 1
+        for dim, sizes in self._sizes.items():
+            sizes.add(variant.sizes[dim])
+        if LAYOUT_REFUSED in result.remarks:
+            self._notes = [LAYOUT_REFUSED]
+        else:
+            self._layouts |= {spec.layout for spec in variant.arrays.values()}
+        self._dtypes |= {spec.dtype for spec in variant.arrays.values()}
+        self._undecided += result.outcome in {"inconclusive", "skipped"}
+        self._first = self._first or result
+        # An empty gradient is right whatever the code does, so it does not count as a pass.
+        if result.outcome == "failed" or any(
+            leaf.gradient and 0 not in leaf.input.shape for leaf in result.leaves
+        ):
+            for check, status in result.checks.items():
+                self._first_with[check].setdefault(status, result)
+
+    def report(self) -> FuzzReport:
+        sizes = {dim: sorted(sizes) for dim, sizes in self._sizes.items()}
+        layouts, dtypes = sorted(self._layouts), sorted(self._dtypes)
+        return FuzzReport(self.draws, sizes, layouts, dtypes, self._undecided)
+
+    def result(self) -> Result:
+        assert self._first is not None
+        checks = {
+            check: min(seen, key=_PRECEDENCE.index) for check, seen in self._first_with.items()
+        }
+        shown = [(check, self._first_with[check][status]) for check, status in checks.items()]
+        remarks = [r for check, draw in shown for r in draw.remarks if r.check == check]
+        result = replace(
+            self._first,
+            kind="fuzz",
+            outcome="failed" if "failed" in checks.values() else "passed",
+            reason=None,
+            checks=checks,
+            findings=[f for check, draw in shown for f in draw.findings if f.check == check],
+            remarks=list(dict.fromkeys(remarks + self._notes)),
+            fuzz=self.report(),
+        )
+        if result.outcome == "failed" or (checks and "inconclusive" not in checks.values()):
+            return result
+        if not checks and self._first.outcome == "skipped":
+            return replace(result, outcome="skipped", reason=self._first.reason)
+        undecided = [r.message for r in result.remarks if r.status == "inconclusive"]
+        why = "; ".join(undecided) or self._first.reason or "every gradient was empty"
+        reason = f"none of the {self.draws} draws could be decided: {why}"
+        return replace(result, outcome="inconclusive", reason=reason)
