@@ -128,9 +128,11 @@ FAULTS = [  # what is changed, into what, the line, the message
     ("tags: [one]", "fuzz: {checks: batched}", 7, "not among the case's own"),
     ("title", "%YAML 1.2" + "\n" * 99 + "title", 100, "not valid YAML"),
     ("tags: [one]", "timeout: 0", 7, "greater than 0"),
-    ("[one]", r'["\U00110000"]', 7, r"\U00110000 is beyond the last Unicode character"),
-    ("[one]", r'["\UFFFFFFFF"]', 7, r"\UFFFFFFFF is beyond the last Unicode character"),
+    ("[one]", r'["\U00110000"]', 7, r"\U00110000 is out of range"),
+    ("[one]", r'["\UFFFFFFFF"]', 7, r"\UFFFFFFFF is out of range"),
     ("title", "%YAML 1.3\ntitle", 1, "not valid YAML"),
+    ("tags: [one]", "%YAML 1.3\ntags: a", 7, "%YAML 1.3 is out of range"),
+    ("tags: [one]", r'"\ud800": 1', 7, "unknown key"),
     ("title", "```yaml\ntitle", 1, "remove Markdown's ``` lines"),
     ("tags: [one]", BUG % f"caught_by: error, match: 'a{{{10**20}}}'", 7, "a regular expression"),
 ]

@@ -28,7 +28,8 @@ class Invalid(ValueError):
         self.message, self.key, self.line = message, key, line
 
     def __str__(self) -> str:
-        return f"{dotted(self.key)}: {self.message}" if self.key else self.message
+        text = f"{dotted(self.key)}: {self.message}" if self.key else self.message
+        return text.encode(errors="backslashreplace").decode()  # pydantic refuses a lone surrogate.
 
 
 def dotted(key: Key) -> str:

@@ -1,6 +1,6 @@
 """Expand `matrix:` into one case for each combination of its variables' values.
 
-`code` gets the values as globals, never by text substitution, so they are never run as Python.
+`code` gets the values as globals, not by text substitution, so they stay data and no line moves.
 """
 
 import itertools

@@ -16,6 +16,8 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
 
 from gradharness.cases import limits
 from gradharness.cases.errors import Invalid, Key, shown
@@ -79,10 +81,17 @@ class Node:
         return self.content.value
 
 
+class _Untagged(VersionedResolver):
+    """Infers no tags, which is slow and would hide whether a tag was written."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Tag:
+        return Tag(suffix="")
+
+
 def parse(text: str, first_line: int) -> Node | None:
     """Return the tree of the one document in `text`, or None if it is empty."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.max_depth = limits.NESTING + 1
+    yaml.Resolver, yaml.max_depth = _Untagged, limits.NESTING + 1
     try:
         with warnings.catch_warnings(action="ignore"):  # YAML allows an anchor to be redefined.
             composed = yaml.compose(text)
@@ -93,10 +102,10 @@ def parse(text: str, first_line: int) -> Node | None:
         raise Invalid(_TOO_DEEP, line=first_line + error.problem_mark.line) from None
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, first_line) from None
-    except (ValueError, OverflowError, AssertionError) as error:  # These come with no position.
-        escape = re.search(r"\\U(?!000|0010)\w{8}", text)
-        cause = f"{escape[0]} is beyond the last Unicode character" if escape else error
-        line = first_line + text.count("\n", 0, escape.start() if escape else 0)
+    except (ValueError, OverflowError, LookupError, AssertionError) as error:  # with no position
+        bad = re.search(r"\\U(?!000|0010)\w{8}|(?m:^%YAML.*)", text)
+        line = first_line + text.count("\n", 0, bad.start() if bad else 0)
+        cause = f"{bad[0]} is out of range" if bad else error
         raise Invalid(f"not valid YAML: {cause}", line=line) from None
     root = composed and _Converter(text, first_line).convert(composed, ())
     return None if root is None or root.is_null else root
@@ -191,14 +200,11 @@ class _Converter:
         return node
 
     def _new_node(self, raw: Any, key: Key, line: int) -> Node:
-        is_scalar = isinstance(raw, ScalarNode)
-        source = self._text[raw.start_mark.index : raw.end_mark.index] if is_scalar else ""
-        # ruamel infers a tag for every scalar, but only one that was written counts.
-        inferred = is_scalar and not re.match(r"(&\S+\s+)?!(?!\s)", source)
-        tag = "" if inferred else str(raw.tag).removeprefix(_CORE_TAG)
+        tag = str(raw.tag).removeprefix(_CORE_TAG)
         if tag not in {"", "str", "int", "float", "bool", "null", "seq", "map"}:
             raise Invalid(f"the tag {tag} is not supported: write a plain value", *key, line=line)
-        if is_scalar:
+        if isinstance(raw, ScalarNode):
+            source = self._text[raw.start_mark.index : raw.end_mark.index]
             style = (raw.style or "'") if tag == "str" else None if tag else raw.style
             is_list = key[-1:] in {("shape",), ("range",)}  # They may be written as "(3, 4)".
             if (is_list or not style) and ("," in raw.value or ".000" in raw.value):
