@@ -135,6 +135,7 @@ def test_a_hook_gets_and_replaces_arguments_by_name():
     assert _private.wrapped(lambda a, b: (a, b), hook, "b")(1, 2) == (1, -2)
     assert _private.wrapped(lambda b, a: (a, b), hook, "b")(2, a=1) == (1, -2)
     assert _private.wrapped(lambda a, *, b=2: (a, b), hook, "b")(1) == (1, -2)
+    assert _private.wrapped(lambda *a, b: (a, b), hook, "b")(0, 1, b=2) == ((0, 1), -2)
     with pytest.raises(GuardDisarmed, match="lacks the parameter b"):
         _private.wrapped(lambda a, c: None, hook, "b")
 

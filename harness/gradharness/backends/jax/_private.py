@@ -8,6 +8,7 @@ import functools
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -26,7 +27,7 @@ _PATHS = {
         compiler dispatch pjit source_info_util xla_bridge interpreters.ad interpreters.pxla lax.lax
         numpy.indexing ops.scatter lib:xla_client lib.mlir:ir {_RANDOM}:prng array:ArrayImpl
         api_util:resolve_kwargs compilation_cache:get_cache_key state.types:AbstractRef
-        config:config_states config:traceback_filtering config:traceback_in_locations_limit
+        config:traceback_filtering config:traceback_in_locations_limit
         core:EvalTrace core:eval_context core:trace_ctx core:trace_state_clean
         debugging:debug_callback_p debugging:debug_print_p sharding_impls:SingleDeviceSharding
         interpreters.partial_eval:DynamicJaxprTrace interpreters.partial_eval:dce_jaxpr
@@ -54,6 +55,8 @@ UNKNOWN_OPTION = re.compile(r"compile option: '(\w+)'")
 # Older releases are only bisected, on "cpu", with no hooks and no staging.
 IS_SUPPORTED = jax.__version_info__ >= (0, 10, 1)
 
+_signature = functools.lru_cache(256)(inspect.signature)
+
 
 def __getattr__(name: str) -> Any:
     if name not in _PATHS:
@@ -77,26 +80,32 @@ def hooked(
 
 def wrapped(original: Any, hook: Callable[..., Any], *parameters: str) -> Callable[..., Any]:
     """Return the function that `hooked` puts in place of `original`."""
-    if lacking := [name for name in parameters if name not in _signature(original).parameters]:
-        raise _missing(f"the parameter {lacking[0]} of {original}")
+    readers = [_reader(original, name) for name in parameters]
 
     @functools.wraps(original, updated=())
     def replacement(*args: Any, **kwargs: Any) -> Any:
         def call(**changes: Any) -> Any:
             if not changes:
                 return original(*args, **kwargs)
+            bound = _signature(original).bind(*args, **kwargs)
             bound.arguments.update(changes)
             return original(*bound.args, **bound.kwargs)
 
-        if parameters:
-            bound = _signature(original).bind(*args, **kwargs)
-            bound.apply_defaults()
-        return hook(call, *(bound.arguments[name] for name in parameters))
+        return hook(call, *[read(args, kwargs) for read in readers])
 
     return replacement
 
 
-_signature = functools.lru_cache(256)(inspect.signature)
+@functools.lru_cache(256)
+def _reader(function: Any, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    """Return what picks one argument out of a call. `bind` is too slow for every operation."""
+    parameters = _signature(function).parameters
+    if (p := parameters.get(name)) is None:
+        raise _missing(f"the parameter {name} of {function}")
+    at = sys.maxsize if p.kind is p.KEYWORD_ONLY else list(parameters).index(name)
+    if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+        return lambda args, kwargs: args[at:] if p.kind is p.VAR_POSITIONAL else kwargs
+    return lambda args, kwargs: args[at] if at < len(args) else kwargs.get(name, p.default)
 
 
 def _missing(what: str) -> GuardDisarmed:
@@ -117,3 +126,11 @@ def used_arguments(executable: Any, arrays: Sequence[Any]) -> Iterator[Any]:
 def parts_of(compiled: Any) -> tuple[Any, Sequence[Any]]:
     """Return the executable of a `jax.stages.Compiled`, and the constants that it is passed."""
     return required(compiled, "_executable"), required(compiled, "_params").const_args
+
+
+def global_settings() -> dict[str, Any]:
+    """Return what `jax.config.update` has set, which a `with` block hides in `config.values`."""
+    if not IS_SUPPORTED:
+        return dict(jax.config.values)
+    holders = required(jax.config, "_value_holders").items()
+    return {name: h.get_global() if hasattr(h, "get_global") else h.value for name, h in holders}

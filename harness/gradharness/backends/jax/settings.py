@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import jax
 import jax.experimental
@@ -65,19 +64,13 @@ def default_mode() -> Iterator[None]:
 
 @contextmanager
 def _settings_restored() -> Iterator[None]:
-    before = _global_settings()
+    before = _private.global_settings()
     try:
         with _IMPORTED.written_into(before):
             yield
     finally:
-        if _global_settings() != before:
+        if _private.global_settings() != before:
             # Last first, and read again each time: `jax_transfer_guard` sets three earlier ones.
             for name, value in reversed(before.items()):
-                if _global_settings()[name] != value:
+                if _private.global_settings()[name] != value:
                     jax.config.update(name, value)
-
-
-def _global_settings() -> dict[str, Any]:
-    """Return what `jax.config.update` has set, which a `with` block hides in `config.values`."""
-    states = _private.config_states if _private.IS_SUPPORTED else {}
-    return {**jax.config.values, **{name: state.get_global() for name, state in states.items()}}
