@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradharness.core.dtypes import round_to
-from gradharness.core.leaves import Leaf
+from gradharness.core.leaves import Leaf, nearest_layout
 from gradharness.core.names import Layout
 
 
@@ -43,3 +43,20 @@ def test_bfloat16_rounds_as_torch_does():
     )
     expected = torch.tensor(values).bfloat16().float().numpy()
     np.testing.assert_array_equal(round_to(values, "bfloat16"), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "layout"),
+    [
+        ((), (), "contiguous"),
+        ((0, 3), (0, 0), "contiguous"),
+        ((1, 3), (0, 1), "contiguous"),
+        ((2, 3), (0, 1), "broadcast"),
+        ((2, 3, 4), (12, 1, 3), "transposed"),
+        ((2, 3, 4, 5), (60, 1, 15, 3), "channels_last"),
+        ((2, 3, 1), (1, 2, 6), "strided"),  # As "transposed" it would come back contiguous.
+        ((3,), (-1,), "strided"),
+    ],
+)
+def test_strides_are_named_by_the_layout_that_has_them(shape, strides, layout):
+    assert nearest_layout(shape, strides) == layout

@@ -27,7 +27,7 @@ class Record(dict):
 
 
 @pytest.fixture
-def dialect():
+def adapter():
     return get_backend("numpy", "cpu")
 
 
@@ -44,10 +44,10 @@ def dialect():
         (lambda a: {"p": Plain(Frozen([a]))}, "s.p.x.x[0]", lambda s: s["p"].x.x[0]),
     ],
 )
-def test_every_container_is_opened_and_rebuilt_without_being_touched(dialect, wrap, path, read):
+def test_every_container_is_opened_and_rebuilt_without_being_touched(adapter, wrap, path, read):
     old, new = np.zeros(2), np.ones(2)
     tree = wrap(old)
-    flat = flatten(tree, dialect, "s")
+    flat = flatten(tree, adapter, "s")
     assert flat.paths == [path]
     rebuilt = flat.rebuild([new])
     assert type(rebuilt) is type(tree)
@@ -55,11 +55,11 @@ def test_every_container_is_opened_and_rebuilt_without_being_touched(dialect, wr
     assert read(tree) is old
 
 
-def test_a_container_that_appears_twice_is_opened_twice(dialect):
+def test_a_container_that_appears_twice_is_opened_twice(adapter):
     shared = [np.zeros(1)]
-    assert flatten((shared, shared), dialect).paths == ["[0][0]", "[1][0]"]
+    assert flatten((shared, shared), adapter).paths == ["[0][0]", "[1][0]"]
 
 
-def test_keys_that_print_alike_stay_two_leaves(dialect):
-    flat = flatten({"a.b": np.zeros(1), "a": {"b": np.ones(2)}}, dialect)
+def test_keys_that_print_alike_stay_two_leaves(adapter):
+    flat = flatten({"a.b": np.zeros(1), "a": {"b": np.ones(2)}}, adapter)
     assert len(set(flat.paths)) == len(flat.arrays) == 2

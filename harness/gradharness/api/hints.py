@@ -8,7 +8,7 @@ import numpy as np
 
 from gradharness.api.call_arrays import Call
 from gradharness.core.results import Remark, Result
-from gradharness.core.trees import Dialect, child_path, open_node
+from gradharness.core.trees import TreeAdapter, child_path, open_node
 from gradharness.run.capture import lacking_requires_grad
 
 # By a pattern in the exception that f raised.
@@ -61,19 +61,19 @@ def notes_on_failure(result: Result, call: Call, args: tuple[Any, ...]) -> Itera
         )
 
 
-def _ignored_numbers(tree: Any, dialect: Dialect) -> Iterator[str]:
+def _ignored_numbers(tree: Any, adapter: TreeAdapter) -> Iterator[str]:
     """Yield the paths of Python floats, other libraries' arrays, and arrays that are sealed in."""
     seen: dict[int, object] = {}  # kept alive, so that their ids stay theirs
 
     def walk(value: Any, path: str, sealed: bool) -> Iterator[str]:
-        if dialect.is_array(value) and not _holds_objects(value):
+        if adapter.is_array(value) and not _holds_objects(value):
             if sealed:
                 yield path
         elif _is_inexact(value):
             yield path
         elif id(value) not in seen and not callable(value):  # A module's floats are its settings.
             seen[id(value)] = value
-            node = open_node(value, dialect)
+            node = open_node(value, adapter)
             opened = node.children if node else {}
             for key, child in (opened or _sealed_children(value)).items():
                 yield from walk(child, child_path(path, key), sealed or not opened)

@@ -14,7 +14,7 @@ from gradharness.core.names import BACKENDS, DEVICE_CHOICES, BackendName, Device
 from gradharness.core.once import once
 from gradharness.core.trees import flatten
 
-# Each package has `has_gpu()`, `create(device)` and `DIALECT`, a `trees.Dialect` that
+# Each package has `has_gpu()`, `create(device)` and `TREE_ADAPTER`, a `trees.TreeAdapter` that
 # recognises only that framework's own arrays: only NumPy's recognises a NumPy array.
 _PACKAGE_OF: dict[BackendName, str] = {
     "torch": "gradharness.backends.torch",
@@ -83,6 +83,6 @@ def backend_for(tree: Any, device: str = "auto") -> Backend | None:
     if device == "auto" and active is not None and flatten(tree, active).arrays:
         return active
     for name, package in _PACKAGE_OF.items():
-        if sys.modules.get(name) and flatten(tree, import_module(package).DIALECT).arrays:
+        if sys.modules.get(name) and flatten(tree, import_module(package).TREE_ADAPTER).arrays:
             return backend_named(name, device)
     return None

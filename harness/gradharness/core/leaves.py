@@ -1,6 +1,7 @@
 """An array argument, independent of any backend: its values, dtype, place and memory layout."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -59,6 +60,18 @@ class Leaf:
         byte_strides = [stride * value.itemsize for stride in strides]
         np.lib.stride_tricks.as_strided(buffer, value.shape, byte_strides)[...] = value
         return buffer, strides
+
+
+def nearest_layout(shape: Sequence[int], strides: Sequence[int]) -> Layout:
+    """Return the named layout that has these strides, given in elements, or else "strided"."""
+    axes = [axis for axis, n in enumerate(shape) if n > 1 and 0 not in shape]
+    if any(strides[axis] == 0 for axis in axes):
+        return "broadcast"
+    for layout in ("contiguous", "transposed", "channels_last"):
+        expected = _strides(np.broadcast_to(0, shape), layout)
+        if all(strides[axis] == expected[axis] for axis in axes):
+            return layout
+    return "strided"
 
 
 def _strides(value: HostArray, layout: Layout) -> tuple[int, ...]:

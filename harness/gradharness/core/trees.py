@@ -35,7 +35,7 @@ class Node:
     is_module: bool = False  # It may store state on itself, so every run needs its own copy.
 
 
-class Dialect(Protocol):
+class TreeAdapter(Protocol):
     """Recognises a framework's arrays, and opens its own kinds of container."""
 
     def is_array(self, value: object) -> bool: ...
@@ -79,7 +79,7 @@ def _rebuilt(node: Node, children: Sequence[Any]) -> Any:
     return built[node]
 
 
-def flatten(tree: Any, dialect: Dialect, path: str = "") -> Flat:
+def flatten(tree: Any, adapter: TreeAdapter, path: str = "") -> Flat:
     """Return the arrays in `tree` with their paths, each of which starts with `path`."""
     arrays: dict[str, Array] = {}
     state: set[str] = set()
@@ -88,14 +88,14 @@ def flatten(tree: Any, dialect: Dialect, path: str = "") -> Flat:
     skipped: dict[int, object] = {}
 
     def walk(value: Any, path: str, is_state: bool) -> Callable[[Iterator[Array]], Any]:
-        if dialect.is_array(value):
+        if adapter.is_array(value):
             while path in arrays:  # as with the key "a.b" beside the key "a" that holds "b"
                 path += "'"
             arrays[path] = value
             if is_state:
                 state.add(path)
             return next
-        node = None if id(value) in skipped else open_node(value, dialect)
+        node = None if id(value) in skipped else open_node(value, adapter)
         if node is not None:
             skipped[id(value)], before = value, len(arrays) + len(modules)
             modules.extend([node] if node.is_module else [])
@@ -118,13 +118,13 @@ def child_path(path: str, key: Hashable) -> str:
     return f"{path}[{key!r}]"
 
 
-def open_node(value: Any, dialect: Dialect) -> Node | None:
+def open_node(value: Any, adapter: TreeAdapter) -> Node | None:
     """Return a container's children, or None for anything that cannot hold an array."""
     if isinstance(value, _OPAQUE):
         return None
     if not optree.tree_is_leaf(value):
         return _open_standard(value)
-    if (node := dialect.open(value)) is not None:
+    if (node := adapter.open(value)) is not None:
         return node
     if isinstance(value, dict | list):
         items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -6,20 +6,20 @@ import torch
 from torch import nn
 from torch.jit._script import script
 
-from gradharness.backends.torch import DIALECT
+from gradharness.backends.torch import TREE_ADAPTER
 from gradharness.core.trees import flatten
 from gradharness.run.capture import capture
 
 
 def zeroed(module):
-    flat = flatten(module, DIALECT)
+    flat = flatten(module, TREE_ADAPTER)
     return flat.rebuild([torch.zeros_like(tensor) for tensor in flat.arrays])
 
 
 def test_buffers_are_state_and_frozen_parameters_are_only_held_fixed(backend):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False))
     model[0].bias.requires_grad_(False)
-    leaves = capture(flatten(model, DIALECT, "model"), backend)
+    leaves = capture(flatten(model, TREE_ADAPTER, "model"), backend)
     assert [leaf.path for leaf in leaves if leaf.grad] == ["model.0.weight"]
     assert [leaf.path for leaf in leaves if not leaf.state] == ["model.0.weight", "model.0.bias"]
 
@@ -28,7 +28,7 @@ def test_a_tied_weight_is_one_leaf_and_stays_tied():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     model[1].weight = model[0].weight
     twin = zeroed(model)
-    assert flatten(model, DIALECT).paths == ["0.weight"]
+    assert flatten(model, TREE_ADAPTER).paths == ["0.weight"]
     assert twin[0].weight is twin[1].weight is not model[0].weight
 
 
@@ -95,7 +95,7 @@ class Indirect(nn.Module):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_route_to_a_parameter_leads_to_the_new_tensor(make):
     model = make()
-    flat = flatten(model, DIALECT)
+    flat = flatten(model, TREE_ADAPTER)
     new = [tensor.detach().clone().requires_grad_() for tensor in flat.arrays]
     flat.rebuild(new)(torch.ones(1, 2))[0].sum().backward()
     assert new[0].grad is not None
@@ -104,4 +104,4 @@ def test_every_route_to_a_parameter_leads_to_the_new_tensor(make):
 
 def test_a_lazy_module_says_what_to_do():
     with pytest.raises(ValueError, match="call the module once"):
-        flatten(nn.LazyLinear(2), DIALECT)
+        flatten(nn.LazyLinear(2), TREE_ADAPTER)

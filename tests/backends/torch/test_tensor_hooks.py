@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from gradharness import CheckFailed, check, to_device, to_host
-from gradharness.backends.torch import DIALECT
+from gradharness.backends.torch import TREE_ADAPTER
 from gradharness.core.trees import flatten
 
 pytestmark = pytest.mark.gpu
@@ -60,7 +60,7 @@ def test_a_hook_sees_the_twins_buffers():
     model.register_buffer("mask", torch.ones(1, 1))
     model.weight.register_hook(lambda g: g * model.mask)
     weight = torch.ones(1, 1, requires_grad=True)
-    flatten(model, DIALECT).rebuild([weight, torch.full((1, 1), 5.0)]).weight.sum().backward()
+    flatten(model, TREE_ADAPTER).rebuild([weight, torch.full((1, 1), 5.0)]).weight.sum().backward()
     assert weight.grad == 5
 
 

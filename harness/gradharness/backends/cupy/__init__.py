@@ -13,8 +13,8 @@ from gradharness.backends.cupy.library import CUDA
 from gradharness.backends.cupy.tracing import dispatching
 from gradharness.backends.protocol import Arrays, Canary, Cotangents, FlatFunction, Pullback
 from gradharness.backends.tape.backend import (
-    Dialect,
     TapeBackend,
+    TapeTreeAdapter,
     canary_that_holds,
     canary_that_reports,
 )
@@ -24,7 +24,7 @@ from gradharness.core.errors import Unavailable
 from gradharness.core.names import Device
 from gradharness.core.source_lines import Site
 
-DIALECT = Dialect((CUDA,))
+TREE_ADAPTER = TapeTreeAdapter((CUDA,))
 
 
 class CupyBackend(TapeBackend):

@@ -17,7 +17,7 @@ import cupy
 import numpy as np
 
 from gradharness.backends.cupy import tracing
-from gradharness.backends.tape.events import picks_one_element, report_indexing
+from gradharness.backends.tape.events import is_scalar_take_or_put, report_indexing
 from gradharness.backends.tape.interop import compat_wrappers
 from gradharness.backends.tape.libraries import HOST, Function, library_among, words
 from gradharness.backends.tape.namespace import ARITHMETIC, UNARY
@@ -91,7 +91,7 @@ def _watch_method(original: Function) -> Function:
         if name in _UPLOADING and any(map(_is_host_array, (*args, *kwargs.values()))):
             _report("transfer", _entry_frame())
         # `cupy.take` only calls the method, so it counts as the user's call too.
-        if picks_one_element(name, *args, **kwargs) and _name(_entry_frame()) == name:
+        if is_scalar_take_or_put(name, *args, **kwargs) and _name(_entry_frame()) == name:
             record("scalar_index", name, site=current_site())
         return original(*args, **kwargs)
 
@@ -133,7 +133,7 @@ def _watch_indexing(name: str, original: Function) -> Function:
             return original(array, key, *value)
         with Operation(name):
             result = original(array, key, *value)
-            report_indexing(array.shape, key, name)
+            report_indexing(array.ndim, key, name)
             if value and _is_host_array(value[0]):
                 report("transfer", name)
         return result
@@ -145,7 +145,7 @@ def _watch_flat(original: Function) -> Function:
     def flat(iterator: Any, *key_and_value: Any) -> Any:
         result = original(iterator, *key_and_value)
         if _entry_frame() is sys._getframe():
-            report_indexing((1,), key_and_value[0] if key_and_value else 0, "flat")
+            report_indexing(1, key_and_value[0] if key_and_value else 0, "flat")
         return result
 
     return flat

@@ -4,6 +4,6 @@ from gradharness.backends.jax.backend import JaxBackend as create
 from gradharness.backends.jax.containers import Containers
 from gradharness.backends.jax.devices import has_gpu
 
-DIALECT = Containers()
+TREE_ADAPTER = Containers()
 
-__all__ = ["DIALECT", "create", "has_gpu"]
+__all__ = ["TREE_ADAPTER", "create", "has_gpu"]

@@ -9,12 +9,12 @@ import numpy as np
 from gradharness.backends.numpy import array
 from gradharness.backends.numpy.library import SIM
 from gradharness.backends.protocol import Canary
-from gradharness.backends.tape.backend import Dialect, TapeBackend, canary_that_reports
+from gradharness.backends.tape.backend import TapeBackend, TapeTreeAdapter, canary_that_reports
 from gradharness.backends.tape.interop import shared_namespaces
 from gradharness.backends.tape.libraries import HOST
 from gradharness.core.names import Device
 
-DIALECT = Dialect((SIM, HOST))
+TREE_ADAPTER = TapeTreeAdapter((SIM, HOST))
 
 
 class NumpyBackend(TapeBackend):

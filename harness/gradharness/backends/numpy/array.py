@@ -123,7 +123,7 @@ class SimArray(Operators):
         with Operation("indexing"):
             part = SimArray(self._values[_host_key(key)])
             if _watched:
-                report_indexing(self.shape, key, "indexing")
+                report_indexing(self.ndim, key, "indexing")
         return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -133,7 +133,7 @@ class SimArray(Operators):
         with Operation("assignment"):
             self._values[_host_key(key)] = _assignable(key, value)
             if _watched:
-                report_indexing(self.shape, key, "assignment")
+                report_indexing(self.ndim, key, "assignment")
 
     def __copy__(self, memo: Any = None) -> "SimArray":
         return SimArray(self._values.copy())

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradharness.backends.numpy import cupy_behaviour
 from gradharness.backends.numpy.array import SimArray, report, unwrap
-from gradharness.backends.tape.events import MIXED_DEVICES, picks_one_element, unstack
+from gradharness.backends.tape.events import MIXED_DEVICES, is_scalar_take_or_put, unstack
 from gradharness.backends.tape.libraries import (
     Function,
     Library,
@@ -74,7 +74,7 @@ def _run_like_cupy(name: str, run: Function, /, *args: Any, **kwargs: Any) -> An
             args = tuple(_sizes(name, arg) if i in sizes else arg for i, arg in enumerate(args))
         if name in cupy_behaviour.CALLS_BACK:
             args = tuple(_on_the_device(arg) if callable(arg) else arg for arg in args)
-        if args and picks_one_element(name, *args, **kwargs):
+        if args and is_scalar_take_or_put(name, *args, **kwargs):
             report("scalar_index", name)
         dtype = kwargs.pop("dtype", None) if name in cupy_behaviour.RANDOM_DTYPE else None
         result = run(*args, **kwargs)

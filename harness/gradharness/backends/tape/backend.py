@@ -29,7 +29,7 @@ from gradharness.backends.tape.primitives import primitive
 from gradharness.backends.tape.tracer import Tracer, constant, is_inexact, plain
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
-from gradharness.core.leaves import Leaf
+from gradharness.core.leaves import Leaf, nearest_layout
 from gradharness.core.names import GuardName, Layout, Phase, Place
 from gradharness.core.results import ArrayInfo
 from gradharness.core.source_lines import Site
@@ -48,7 +48,7 @@ _IMPLICIT_READ_ERROR = "Implicit conversion to a NumPy array is not allowed"
 
 
 @dataclass(frozen=True)
-class Dialect:
+class TapeTreeAdapter:
     """Recognises the arrays of some libraries, traced or not."""
 
     libraries: tuple[Library, ...]
@@ -76,24 +76,17 @@ class _CountedArray(np.ndarray[Any, Any]):
 
 class TapeBackend(Backend):
     def __init__(self, library: Library) -> None:
-        self._library, self._dialect = library, Dialect((library, HOST))
+        self._library, self._adapter = library, TapeTreeAdapter((library, HOST))
         self.xp, self.accelerator = namespace_of(library), library.device
 
     def is_array(self, value: object) -> bool:
-        return self._dialect.is_array(value)
+        return self._adapter.is_array(value)
 
     def describe(self, array: Array) -> ArrayInfo:
         return ArrayInfo(array.shape, _DTYPE_NAME[array.dtype], LIBRARY_OF[type(plain(array))].name)
 
     def layout_of(self, array: Array) -> Layout:
-        axes = [(n, s // array.itemsize) for n, s in zip(array.shape, array.strides, strict=True)]
-        if not array.size or _is_dense(axes):
-            return "contiguous"
-        if any(n > 1 and stride == 0 for n, stride in axes):
-            return "broadcast"
-        if len(axes) > 3 and _is_dense([axes[0], *axes[2:], axes[1]]):
-            return "channels_last"
-        return "transposed" if _is_dense(sorted(axes, key=lambda axis: -axis[1])) else "strided"
+        return nearest_layout(array.shape, [s // array.itemsize for s in array.strides])
 
     def put(self, leaf: Leaf) -> Array:
         if leaf.dtype == "bfloat16":
@@ -190,16 +183,6 @@ def canary_that_holds(hooks: str, test: Callable[[], object]) -> Canary:
     """Return a canary for hooks that give no event. It fires if `test` returns a true value."""
     results: list[object] = []
     return Canary(hooks, lambda: results.append(test()), lambda _: bool(results[-1]))
-
-
-def _is_dense(axes: list[tuple[int, int]]) -> bool:
-    """Whether axes, as sizes and strides from slowest to fastest, leave no gaps."""
-    expected = 1
-    for size, stride in reversed(axes):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
 
 
 def _copy_to(array: Array, device: Any) -> Array:

@@ -7,33 +7,30 @@ import numpy as np
 from gradharness.backends.tape.libraries import HOST, LIBRARY_OF, library_among
 from gradharness.backends.tape.namespace import xp
 from gradharness.backends.tape.operations import Operation, report
+from gradharness.hooking.scalar_index import is_integer, selects_one_element
 
 MIXED_DEVICES = "host and device arrays were mixed: move one across with to_device or to_host"
 
 
-def report_indexing(shape: tuple[int, ...], key: Any, name: str) -> None:
+def report_indexing(ndim: int, key: Any, name: str) -> None:
     """Report the uploads, reads and scalar indexing that `array[key]` causes on a GPU."""
-    parts = key if isinstance(key, tuple) else (key,)
-    integers = 0
-    for part in parts:
+    for part in key if isinstance(key, tuple) else (key,):
         if isinstance(part, list | tuple | range) and library_among(part) in (None, HOST):
             part = np.asarray(part)
         library = LIBRARY_OF[type(part)]
-        if library is None and not isinstance(part, int):
-            continue
         if library is HOST and part.ndim and part.size:
             report("transfer", name)
         if isinstance(part, bool) or (library and part.dtype == bool):
             report("host_read", name)  # The host must read the mask to learn the result's size.
-        else:
-            integers += not getattr(part, "ndim", 0)
-    if shape and integers == len(shape) == sum(part is not ... for part in parts):
+    if selects_one_element(key, ndim):
         report("scalar_index", name)
 
 
-def picks_one_element(name: str, x: Any, /, indices: Any = (), *args: Any, **options: Any) -> bool:
+def is_scalar_take_or_put(
+    name: str, x: Any, /, indices: Any = (), *args: Any, **options: Any
+) -> bool:
     """Whether a call is `take` or `put` with a single integer, which is scalar indexing."""
-    if name not in ("take", "put") or getattr(indices, "ndim", not isinstance(indices, int)):
+    if name not in ("take", "put") or not is_integer(indices):
         return False
     axis = options.get("axis", args[0] if args else None)
     return name == "put" or axis is None or x.ndim == 1

@@ -20,7 +20,7 @@ from gradharness.backends.torch import arrays, counting, hooks, settings, sim, t
 from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
 from gradharness.backends.torch.hooks import canaries, origins, rules
-from gradharness.backends.torch.module_copy import TorchDialect, trainable
+from gradharness.backends.torch.module_copy import TorchTreeAdapter, trainable
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import Device, Phase, Place
@@ -29,7 +29,7 @@ from gradharness.core.trees import Array
 from gradharness.hooking.recorder import listeners, quiet
 from gradharness.hooking.write_detection import collects_rule_writes
 
-DIALECT = TorchDialect()
+TREE_ADAPTER = TorchTreeAdapter()
 
 
 def has_gpu() -> bool:
@@ -40,7 +40,7 @@ def create(device: Device) -> "TorchBackend":
     return TorchBackend(device)
 
 
-class TorchBackend(TorchDialect, Backend):
+class TorchBackend(TorchTreeAdapter, Backend):
     name = "torch"
     xp = array_api_compat.torch
     has_views = True

@@ -9,7 +9,7 @@ from gradharness.backends.torch import _private, sim
 from gradharness.backends.torch.sim.memory import on_device, on_host
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
-from gradharness.core.leaves import ALIGNED, GAP, Leaf, View
+from gradharness.core.leaves import ALIGNED, GAP, Leaf, View, nearest_layout
 from gradharness.core.names import DType, Layout
 from gradharness.core.results import ArrayInfo
 from gradharness.core.trees import Array
@@ -30,13 +30,7 @@ def _name(dtype: object) -> str:
 def layout_of(array: Array) -> Layout:
     if array.layout != torch.strided or array.is_contiguous():
         return "contiguous"
-    if any(size > 1 and not step for size, step in zip(array.shape, array.stride(), strict=True)):
-        return "broadcast"
-    if array.ndim >= 2 and array.mT.is_contiguous():
-        return "transposed"
-    if array.ndim >= 3 and array.movedim(1, -1).is_contiguous():
-        return "channels_last"
-    return "strided"
+    return nearest_layout(array.shape, array.stride())
 
 
 def view_of(array: Array) -> View:

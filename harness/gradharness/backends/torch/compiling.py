@@ -8,7 +8,7 @@ from gradharness.backends import backend_for, get_backend, using
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.error_patterns import NO_COMPILER, NON_LEAF_GRAD_WARNING
-from gradharness.backends.torch.module_copy import TorchDialect
+from gradharness.backends.torch.module_copy import TorchTreeAdapter
 from gradharness.backends.torch.transforms import hiding_graph
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Flat, flatten
@@ -18,7 +18,7 @@ def compiled(f: FlatFunction) -> FlatFunction:
     # After a few versions of one function the compiler gives up and silently runs it eagerly.
     torch.compiler.reset()
     # These are ours, and not worth tracing.
-    for helper in (flatten, Flat.rebuild, backend_for, TorchDialect.copy_tensor_metadata):
+    for helper in (flatten, Flat.rebuild, backend_for, TorchTreeAdapter.copy_tensor_metadata):
         vars(_private.untraced(helper))[_private.COMPILER_DISABLED] = True
     optimised = torch.compile(lambda arrays: list(f(arrays)), dynamic=False)
     graphs_before = _private.compiler_counters()["stats"]["unique_graphs"]

@@ -29,7 +29,7 @@ _NOT_RUN = Remark(
 _trainable: ContextVar[Collection[int]] = ContextVar("trainable", default=())
 
 
-class TorchDialect:
+class TorchTreeAdapter:
     def is_array(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
@@ -92,7 +92,7 @@ def _children(value: Any) -> Iterable[Any]:
     # An object with a finaliser owns something that its copy would release.
     if isinstance(value, torch.Tensor | torch.nn.Module) or hasattr(type(value), "__del__"):
         return ()
-    node = open_node(value, TorchDialect())
+    node = open_node(value, TorchTreeAdapter())
     return node.children.values() if node else ()
 
 
@@ -138,7 +138,11 @@ class _Copier:
         for old, new in self._pairs:
             if new is old:
                 continue
-            if type(new) is torch.Tensor is not type(old) and not unsupported_reason(old):
+            if (
+                type(new) is torch.Tensor
+                and type(old) is not torch.Tensor
+                and not unsupported_reason(old)
+            ):
                 new.__class__ = type(old)
             vars(new).update(self.copy(vars(old)))
             if id(new) in _trainable.get() and isinstance(old, torch.nn.Parameter):

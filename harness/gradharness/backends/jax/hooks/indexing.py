@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from gradharness.backends.jax import _private
 from gradharness.backends.jax._private import Call, hooked, wrapped
@@ -16,6 +15,7 @@ from gradharness.core.source_lines import Site, user_site
 from gradharness.core.trees import Array
 from gradharness.hooking.cpython import Interception
 from gradharness.hooking.patching import required
+from gradharness.hooking.scalar_index import selects_one_element
 
 # The recorder drops an index with no site if JAX is the caller, as it is for every mark.
 _NO_LINE = Site("", 0)
@@ -66,20 +66,12 @@ def _taken_directly(operation: str, call: Call) -> Any:
 
 
 def _picks_one_element(array: Array, index: Any) -> bool:
-    entries = [e for e in (index if isinstance(index, tuple) else (index,)) if e is not Ellipsis]
-    every_axis = len(entries) == getattr(array, "ndim", None) != 0
-    return every_axis and all(map(_is_integer, entries)) and _holds_numbers(array)
+    return selects_one_element(index, getattr(array, "ndim", 0)) and _holds_numbers(array)
 
 
 def _holds_numbers(array: Array) -> bool:
     """Return False for random keys, which are meant to be unpacked: `a, b = split(key)`."""
     return not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
-
-
-def _is_integer(entry: Any) -> bool:
-    if hasattr(entry, "dtype"):
-        return bool(entry.ndim == 0 and np.issubdtype(entry.dtype, np.integer))
-    return hasattr(entry, "__index__") and not isinstance(entry, bool)
 
 
 def _marker(operation: str) -> Callable[[Array], Array]:

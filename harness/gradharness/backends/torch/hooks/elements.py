@@ -16,6 +16,7 @@ from gradharness.core.trees import Array
 from gradharness.hooking.cpython import Function, Interception, clear_sequence_slots
 from gradharness.hooking.patching import patched, required
 from gradharness.hooking.recorder import record
+from gradharness.hooking.scalar_index import is_integer, selects_one_element
 
 Report: TypeAlias = Callable[[str], None]
 
@@ -30,7 +31,7 @@ _TESTS: dict[str, Callable[..., bool]] = {
         lambda result, _=None, /, indices=(), *__, **___: _is_one_element(result, tuple(indices)),
     ),
     **dict.fromkeys(
-        ("put", "put_"), lambda result, _=None, /, index=None, *__, **___: _is_integer(index)
+        ("put", "put_"), lambda result, _=None, /, index=None, *__, **___: is_integer(index)
     ),
     "select_scatter": lambda result, /, *_, **__: result.ndim == 1,
 }
@@ -152,15 +153,7 @@ def _holds_elements(tensor: Array) -> bool:
 
 
 def _is_one_element(tensor: Array, index: Any) -> bool:
-    parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not ...]
-    all_integers = 0 < len(parts) == tensor.ndim and all(map(_is_integer, parts))
-    return all_integers and _holds_elements(tensor)
-
-
-def _is_integer(part: Any) -> bool:
-    if hasattr(part, "ndim"):
-        return part.ndim == 0 and not str(part.dtype).endswith(("bool", "torch.uint8"))
-    return hasattr(part, "__index__") and not isinstance(part, bool)
+    return selects_one_element(index, tensor.ndim) and _holds_elements(tensor)
 
 
 def _report(operation: str) -> None:
