@@ -174,6 +174,10 @@ class Backend(ABC):
     def hooks(self) -> AbstractContextManager[None]:
         """Install the hooks, through which every thread reports to `hooking.recorder`."""
 
+    def default_mode(self) -> AbstractContextManager[None]:
+        """Leave any mode of the user's, such as a trace, that would keep a hook from firing."""
+        return nullcontext()
+
     def canaries(self) -> Iterable[Canary]:
         """Return a canary for each family of hooks that this device uses, "cpu" included.
 

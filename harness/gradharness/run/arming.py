@@ -70,7 +70,7 @@ def _trip_guards(backend: Backend) -> None:
 
 
 def _recorded(backend: Backend, canary: Canary) -> Recorder:
-    with isolated(Recorder()) as recorder:
+    with backend.default_mode(), isolated(Recorder()) as recorder:
         try:
             canary.trip()
         except Exception as error:

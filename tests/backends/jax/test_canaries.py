@@ -174,6 +174,10 @@ MODES = {
 @pytest.mark.parametrize("mode", MODES)
 def test_the_canaries_fire_in_any_mode_and_leave_no_trace(mode, on, capfd):
     backend, tripped, settings = get_backend("jax", on), [], dict(jax.config.values)
-    with arming.armed(backend):
-        MODES[mode](lambda: tripped.append(arming.trip_canaries(backend)))
+
+    def trip():
+        with arming.armed(backend):
+            tripped.append(arming.trip_canaries(backend))
+
+    MODES[mode](trip)
     assert (tripped, capfd.readouterr().out, dict(jax.config.values)) == ([None], "", settings)

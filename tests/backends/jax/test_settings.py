@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 from gradharness import CheckFailed, check, custom_vjp, to_device, to_host
-from gradharness.backends import get_backend
-from gradharness.run.arming import armed
 
 pytestmark = pytest.mark.gpu
 CHECKS = ["second_order", "compiled", "batched"]
@@ -15,9 +13,7 @@ CHECKS = ["second_order", "compiled", "batched"]
 
 @pytest.fixture(params=["guarded", "cpu"])
 def on(request, device):
-    on = device if request.param == "guarded" else "cpu"
-    with armed(get_backend("jax", on)):
-        yield on
+    return device if request.param == "guarded" else "cpu"
 
 
 @custom_vjp

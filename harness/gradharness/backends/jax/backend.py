@@ -48,6 +48,7 @@ class JaxBackend(Containers, Backend):
     mutable = False
     jvp, custom_vjp = staticmethod(autodiff.jvp), staticmethod(autodiff.custom_vjp)
     count_operations = staticmethod(counting.count_operations)
+    default_mode = staticmethod(settings.default_mode)
 
     def __init__(self, device: Device) -> None:
         if device != "cpu" and not _private.IS_SUPPORTED:

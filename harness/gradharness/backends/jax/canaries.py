@@ -27,7 +27,7 @@ _VALUES = np.ones(2, np.float32)
 def canaries(pair: DevicePair) -> list[Canary]:
     def canary(name: str, test: Callable[[DevicePair, Any], Iterator[bool]]) -> Canary:
         def trip() -> None:
-            with settings.default_mode(), settings.evaluating(pair, wide=test is _keys):
+            with settings.evaluating(pair, wide=test is _keys):
                 reactions.extend(test(pair, upload(_VALUES, pair.accelerator)))
 
         reactions: list[bool] = []
