@@ -267,7 +267,7 @@ def test_it_needs_no_pytest():
 )
 def test_numbers_that_are_no_leaves_are_named(held, path):
     result = check(lambda p: p["w"].sin(), {"w": torch.ones(2), "b": held}, device="cpu")
-    notes = [r.message for r in result.remarks if r.message.startswith("not differentiated")]
+    notes = [r.message for r in result.remarks if "were not checked" in r.message]
     assert [note.rpartition(": ")[2] for note in notes] == ([path] if path else [])
 
 
