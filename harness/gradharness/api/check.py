@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from gradharness.api.call_arrays import Call, argument_names, contents
 from gradharness.api.check_options import (
+    by_name,
     kept_on_host,
     read_checks,
     read_device,
@@ -16,21 +17,24 @@ from gradharness.api.check_options import (
     with_respect_to,
 )
 from gradharness.api.hints import notes_on_failure, notes_on_fixed_values
+from gradharness.api.scalars import with_scalars_checked
+from gradharness.api.session import concluded
 from gradharness.backends import backend_for, backend_named
 from gradharness.checks.runner import run
 from gradharness.core.errors import CheckFailed, HarnessError, NotVerified
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName
 from gradharness.core.results import Result
+from gradharness.core.source_lines import Site, user_site
 from gradharness.hooking.recorder import quiet
 from gradharness.report.text import explain
 from gradharness.run.capture import capture, lacking_requires_grad
-from gradharness.run.problem import Problem
+from gradharness.run.problem import Policy, Problem
 
 _NOT_THE_USERS = "This is a fault in gradharness, not in the code under test."
 
 # A check seeds the random generators and changes the framework's settings, which all threads share.
-_one_at_a_time = threading.RLock()
+one_at_a_time = threading.RLock()
 
 
 def check(
@@ -41,12 +45,12 @@ def check(
     device: str = "auto",
     backend: str | None = None,
     reference: Callable[..., Any] | None = None,
-    wrt: str | Collection[str] | None = None,
-    host: str | Collection[str] = (),
+    wrt: str | int | Collection[str | int] | None = None,
+    host: str | int | Collection[str | int] = (),
     domain: Mapping[str, str] | None = None,
     checks: str | Collection[str] = (),
     skip: str | Collection[str] | Mapping[str, str] = (),
-    allow: Mapping[str, int | Literal["any"]] | None = None,
+    allow: Mapping[str, int | Literal["any"]] | Literal["any"] | None = None,
     tolerance: Mapping[str, float] | None = None,
     seed: int = 0,
 ) -> Result:
@@ -60,8 +64,8 @@ def check(
         device: "cuda", "sim", "cpu" (no guards), or "auto" for the GPU if there is one.
         backend: by default, the framework whose arrays are given.
         reference: a plain function with the same arguments, for an `f` that has no float64.
-        wrt: the arguments or leaves to differentiate. By default that is every floating-point
-            array, unless some tensors have `requires_grad` and others do not.
+        wrt: the arguments (by name or position) or leaves to differentiate. By default that is
+            every floating-point array, unless only some tensors have `requires_grad`.
         host: the arguments or leaves that stay on the host, as the lengths of sequences must.
         domain: for matrices that must stay "symmetric", "spd", "lower" or "upper", by name.
         checks: further ones, of "forward_mode", "second_order", "compiled" and "batched".
@@ -71,35 +75,71 @@ def check(
         seed: for f's random numbers and for the check's own.
     """
     __tracebackhide__ = True
-    with _one_at_a_time:
-        started = time.perf_counter()
+    with one_at_a_time:
+        started, site, kwargs = time.perf_counter(), user_site(), kwargs or {}
         try:
             asked = read_checks(checks)
             policy = read_policy(asked, skip, allow, tolerance, seed)
-            with quiet():
-                call = _find_arrays(f, args, kwargs or {}, backend, read_device(device))
-                leaves = kept_on_host(host, with_domains(domain or {}, _leaves(call, wrt)))
-            subject = truth = call.function()
-            if reference is not None:
-                truth = call.function(_callable("reference", reference))
+            call, problem = pose(
+                f, args, kwargs, policy, device, backend, reference, wrt, host, domain
+            )
         except (TypeError, ValueError) as error:
             raise error.with_traceback(None) from None
 
-        result = _run(Problem(subject, truth, leaves, policy))
-        arguments = dict(zip(argument_names(f, len(args)), args, strict=True)) | dict(kwargs or {})
-        held_fixed = notes_on_fixed_values(call, arguments) if wrt is None else ()
-        remarks = [*result.remarks, *held_fixed, *notes_on_failure(result, call, args)]
+        result = run_checks(problem)
+        remarks = [*result.remarks, *notes_on_failure(result, call, args)]
+        if wrt is None:
+            result = with_scalars_checked(result, problem, call, args, kwargs, site)
+            arguments = dict(zip(argument_names(f, len(args)), args, strict=True)) | dict(kwargs)
+            remarks += notes_on_fixed_values(call, arguments, {x.path for x in result.leaves})
     result = replace(result, remarks=remarks, seconds=time.perf_counter() - started)
+    return only_a_pass(result, asked, site)
+
+
+def pose(
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    policy: Policy,
+    device: str = "auto",
+    backend: str | None = None,
+    reference: Callable[..., Any] | None = None,
+    wrt: object = None,
+    host: object = (),
+    domain: Mapping[str, str] | None = None,
+) -> tuple[Call, Problem]:
+    """Turn a call into a problem. Raise `TypeError` or `ValueError` for a wrong argument."""
+    with quiet():
+        call = _find_arrays(f, args, kwargs, backend, read_device(device))
+        names = argument_names(f, len(args))
+        wrt, host = by_name("wrt", wrt, names), by_name("host", host, names)
+        leaves = kept_on_host(host, with_domains(domain or {}, _leaves(call, wrt)))
+    subject = truth = call.function()
+    if reference is not None:
+        truth = call.function(_callable("reference", reference))
+    return call, Problem(subject, truth, leaves, policy)
+
+
+def only_a_pass(result: Result, asked: Collection[CheckName], site: Site | None) -> Result:
+    """Conclude a call of `check`: return its result if that is a pass, and otherwise raise."""
+    __tracebackhide__ = True
+    not_run = _not_run(result, asked)
+    if not_run and result.outcome == "passed":
+        result = replace(result, outcome="inconclusive", reason="\n".join(not_run))
+    elif not_run:  # Accepting a finding must not make this a pass.
+        lacking = [name for name in asked if result.checks.get(name) == "not_applicable"]
+        result = replace(result, checks=result.checks | dict.fromkeys(lacking, "inconclusive"))
+    result = concluded(result, "check", site)
     if result.outcome == "failed":
         raise CheckFailed(explain(result), result)
-    if reasons := _unverified(result, asked):
-        message = "\n".join(reasons)
-        if result.outcome == "passed":
-            result = replace(result, outcome="inconclusive", reason=message)
-        elif result.outcome == "skipped" and result.device == "sim":
-            message += '\nA real GPU may be able to run f, or device="cpu", which has no guards.'
-        raise NotVerified(message, result)
-    return result
+    if result.outcome in ("passed", "known"):
+        return replace(result, outcome="passed")
+    lines = not_run
+    if result.reason and result.reason != "\n".join(not_run):
+        lines = [f"the gradient is not verified ({result.outcome}): {result.reason}", *not_run]
+    if result.outcome == "skipped" and result.device == "sim":
+        lines.append("This may be a limit of the simulated device, which a real GPU does not have.")
+    raise NotVerified("\n".join(lines), result)
 
 
 def _callable(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,19 +177,15 @@ def _leaves(call: Call, wrt: object) -> list[Leaf]:
     return leaves
 
 
-def _unverified(result: Result, asked: Collection[CheckName]) -> list[str]:
-    """Return the reasons why a result that has no finding is still not a pass."""
-    reasons = [
+def _not_run(result: Result, asked: Collection[CheckName]) -> list[str]:
+    return [
         f"{remark.check} was not checked: {remark.message}"
         for remark in result.remarks
         if remark.status == "not_applicable" and remark.check in asked
     ]
-    if result.outcome == "passed":
-        return reasons
-    return [f"the gradient is not verified ({result.outcome}): {result.reason}", *reasons]
 
 
-def _run(problem: Problem) -> Result:
+def run_checks(problem: Problem) -> Result:
     """Run the checks. They report whatever the user's code raises, so an exception is ours."""
     try:
         return run(problem)

@@ -76,6 +76,17 @@ def read_device(device: object) -> str:
     return str(device)
 
 
+def by_name(keyword: str, given: object, names: Sequence[str]) -> object:
+    """Replace each position among the arguments by that argument's name."""
+    if isinstance(given, list | tuple | set | range):
+        return [by_name(keyword, one, names) for one in given]
+    if not isinstance(given, int) or isinstance(given, bool):
+        return given
+    if not -len(names) <= given < len(names):
+        raise ValueError(f"{keyword} names argument {given}, but f was given {len(names)}")
+    return names[given]
+
+
 def with_respect_to(wrt: object, leaves: Sequence[Leaf]) -> list[Leaf]:
     """Differentiate only the leaves that `wrt` names, or that lie in a container that it names.
 

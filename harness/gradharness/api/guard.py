@@ -6,10 +6,11 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast
 
+from gradharness.api.session import concluded
 from gradharness.backends import backend_named, created
 from gradharness.backends.protocol import Backend
 from gradharness.core.errors import CheckFailed
@@ -26,6 +27,7 @@ from gradharness.core.results import (
 from gradharness.core.source_lines import Site, definition_site, user_site
 from gradharness.hooking.recorder import Recorder
 from gradharness.report.text import explain
+from gradharness.report.verdict import unaccepted
 from gradharness.run.allowances import judge, read_allowances, tally
 from gradharness.run.arming import one_pass, watching
 
@@ -59,7 +61,7 @@ class guard:
         self,
         backend: str,
         *,
-        allow: Mapping[str, int | Literal["any"]] | None = None,
+        allow: Mapping[str, int | Literal["any"]] | Literal["any"] | None = None,
         device: str = "auto",
     ) -> None:
         if not isinstance(backend, str):
@@ -117,12 +119,13 @@ class guard:
         except Exception as error:
             # A bad rule often makes the framework raise, and our finding says more than it does.
             seen.result = _result(backend, recorder, self._allow, site, finished=False)
-            if seen.result.findings and not isinstance(error, CheckFailed):
+            if unaccepted(seen.result) and not isinstance(error, CheckFailed):
                 error.add_note(f"\nBefore this, the guard saw:\n{explain(seen.result)}")
             raise
         seen.result = _result(backend, recorder, self._allow, site, finished=True)
-        if seen.result.findings:
+        if seen.result.outcome == "failed":
             raise CheckFailed(explain(seen.result), seen.result)
+        seen.result = replace(seen.result, outcome="passed")  # Any finding is accepted.
         file, line = site or ("<unknown>", 0)
         for doubt in _doubts(backend, recorder, simulated):
             warnings.warn_explicit(
@@ -167,7 +170,7 @@ def _result(
         GUARDS, "not_applicable" if backend.device == "cpu" else unfailed
     )
     checks.update((finding.check, "failed") for finding in findings)
-    return Result(
+    result = Result(
         backend=backend.name,
         device=backend.device,
         outcome="passed" if finished and not findings else "failed",
@@ -176,4 +179,6 @@ def _result(
         remarks=[report for report in reports if isinstance(report, Remark)],
         events=tally(recorder.events),
         audit=recorder.audit,
+        reason=None if finished else "the block raised",
     )
+    return concluded(result, "guard", site)

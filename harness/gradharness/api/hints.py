@@ -1,7 +1,7 @@
 """Notes that point out likely mistakes in how `check` was called."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,15 @@ _ADVICE = {
 }
 
 
-def notes_on_fixed_values(call: Call, arguments: Mapping[str, Any]) -> Iterator[Remark]:
+def notes_on_fixed_values(
+    call: Call, arguments: Mapping[str, Any], checked: Collection[str]
+) -> Iterator[Remark]:
     if fixed := lacking_requires_grad(call.arrays):
         reason = (
             f"these have no requires_grad, so their gradients were not checked: {', '.join(fixed)}"
         )
         yield Remark("gradient", "note", reason)
-    if others := list(_ignored_numbers(arguments, call.backend)):
+    if others := [x for x in _ignored_numbers(arguments, call.backend) if x not in checked]:
         named = ", ".join(others[:8]) + ", ..." * (len(others) > 8)
         reason = (
             f"these are not {call.backend.name} arrays, or their container cannot be rebuilt, so "

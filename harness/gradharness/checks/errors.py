@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from gradharness.core.dependencies import related_in_traceback
 from gradharness.core.findings import fault_of, finding, located
 from gradharness.core.names import CheckName
 from gradharness.core.results import Finding
@@ -41,9 +42,14 @@ def as_finding(check: CheckName, failure: RunFailed, trial: Trial) -> Finding:
     if len(message) > _MESSAGE_LIMIT:
         message = message[:_MESSAGE_LIMIT] + " ..."
     site = raising_site(failure.error) or trial.problem.subject.site
-    exception = type(failure.error).__name__
     return finding(
-        check, failure.phase, message, site, fault=fault_of(failure), exception=exception
+        check,
+        failure.phase,
+        message,
+        site,
+        fault=fault_of(failure),
+        exception=type(failure.error).__name__,
+        related=related_in_traceback(raising_site(failure.error), failure.error),
     )
 
 

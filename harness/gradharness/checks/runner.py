@@ -13,7 +13,7 @@ from gradharness.checks.derivatives.gradient import gradient
 from gradharness.checks.derivatives.second_order import second_order
 from gradharness.checks.derivatives.value import value
 from gradharness.checks.guarded.mutation import mutation
-from gradharness.checks.guarded.recorded import gradient_space, guard_events
+from gradharness.checks.guarded.recorded import as_rules_returned, gradient_space, guard_events
 from gradharness.checks.guarded.scaling import scaling
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.core.errors import Unsupported
@@ -84,7 +84,7 @@ def run(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
         checks=checks,
         findings=[report for report in everything if isinstance(report, Finding)],
         remarks=remarks,
-        leaves=_leaf_reports(trial),
+        leaves=as_rules_returned(_leaf_reports(trial), everything),
         events=tally(trial.recorder.events),
         audit=trial.recorder.audit,
     )

@@ -1,17 +1,19 @@
 """What a run found, as plain data: `results.json` holds these classes field for field."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from gradharness.core.names import CheckName, GuardName, Phase
 
-Kind: TypeAlias = Literal["example", "fuzz", "bug"]
+CallKind: TypeAlias = Literal["check", "guard", "drop-in"]  # a call from Python
+Kind: TypeAlias = Literal["example", "fuzz", "bug", CallKind]
 Outcome: TypeAlias = Literal["passed", "failed", "inconclusive", "known", "fixed", "skipped"]
 Status: TypeAlias = Literal["passed", "failed", "inconclusive", "not_applicable", "skipped"]
 # Who is at fault for a finding. Only "code" is evidence about the function under test: "loading" is
 # a failed import or a syntax error, and "harness" is gradharness itself.
 Fault: TypeAlias = Literal["code", "loading", "harness"]
 
+CALL_KINDS: tuple[CallKind, ...] = get_args(CallKind)
 NOWHERE = "none"  # the device of an item that was skipped before its backend was loaded
 
 
@@ -29,6 +31,16 @@ class ArrayInfo:
 
 
 @dataclass(frozen=True)
+class RelatedLine:
+    """The other side of a call into a dependency: the library's line, or the user's."""
+
+    role: Literal["inside", "called from"]
+    file: str
+    line: int
+    text: str | None = None
+
+
+@dataclass(frozen=True)
 class Event:
     """An operation that a guard saw."""
 
@@ -39,6 +51,7 @@ class Event:
     line: int | None = None
     note: bool = False  # shown, but fails nothing
     count: int = 1
+    related: RelatedLine | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,9 @@ class Finding:
     growth: Growth | None = None
     fault: Fault = "code"
     exception: str | None = None  # the name of its class, if the code raised
+    related: RelatedLine | None = None
+    mismatch: "LeafReport | None" = None  # an input, and a cotangent that does not match it
+    accepted: str | None = None  # why it fails nothing: `known`, or the file of accepted findings
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradharness.core.findings import finding
 from gradharness.core.names import CheckName
-from gradharness.core.results import ArrayInfo, Finding, Remark
+from gradharness.core.results import ArrayInfo, Finding, LeafReport, Remark
 from gradharness.core.source_lines import Site
 from gradharness.hooking.recorder import report_rule, report_rule_site
 
@@ -14,6 +14,7 @@ def mismatches(
 ) -> Iterator[Finding | Remark]:
     """Yield how `found`, which the message calls `subject`, differs from the leaf `path`."""
     message = f"{subject} is {found}, but {path} is {expected}"
+    both = LeafReport(path, expected, found)
     differs: dict[CheckName, bool] = {
         "device": None not in (found.device, expected.device) and found.device != expected.device,
         "shape": found.shape != expected.shape,
@@ -23,7 +24,7 @@ def mismatches(
         if check == "device" and not found.committed:
             yield Remark(check, "note", f"{message}; it is uncommitted, and follows the data")
         else:
-            yield finding(check, "backward", message, site, leaf=path)
+            yield finding(check, "backward", message, site, leaf=path, mismatch=both)
 
 
 def inspect_cotangent(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from gradharness.core.dependencies import related_on_stack
 from gradharness.core.names import GuardName, Phase
 from gradharness.core.results import DriverCounts, Event, Finding, Remark
 from gradharness.core.source_lines import Site, called_by_framework, user_site
@@ -125,10 +126,11 @@ def record(
         return
     running = None if site and check == "scalar_index" else user_site()
     file, line = site or running or (None, None)
+    related = related_on_stack(site or running)
     for recorder in recorders:
         if check != "scalar_index":
             recorder.heard.update((running, site or running))
-        event = Event(check, phase or recorder.phase, operation, file, line, note, count)
+        event = Event(check, phase or recorder.phase, operation, file, line, note, count, related)
         recorder.events.append(event)
 
 

@@ -90,8 +90,8 @@ class Controller:
         if str(report.outcome) == "rerun":  # pytest-rerunfailures: only the last attempt counts.
             self._rerun.add(report.nodeid)
             return
-        if self._config.option.grad_shard and report.failed and message is None:
-            problem = problem or f"{report.nodeid} failed"  # A merge must cover every test.
+        if report.failed and message is None:
+            problem = problem or f"{report.nodeid} failed"  # The report is as red as the run.
         if problem is not None:
             self._add_problem(problem)
         if message is None or self._writer is None:

@@ -3,11 +3,21 @@
 from typing import Literal, NamedTuple
 
 from gradharness.core.names import CheckName
+from gradharness.core.results import CALL_KINDS, Kind
 
 
 class Advice(NamedTuple):
     cause: str
     remedy: str
+    in_yaml: str = ""  # what follows the remedy for a case
+    in_python: str = ""  # and for a call of `check`
+
+    def way_out(self, kind: Kind) -> str:
+        """Return the remedy, in the words of a case file or of the call that was used."""
+        if kind == "drop-in":
+            return self.remedy
+        ending = self.in_python if kind in CALL_KINDS else self.in_yaml
+        return f"{self.remedy}; {ending}" if ending else self.remedy
 
 
 # By check, and "harness" for a finding whose fault is gradharness's own.
@@ -18,7 +28,8 @@ ADVICE: dict[CheckName | Literal["harness"], Advice] = {
     ),
     "error": Advice(
         "the code raised, crashed or ran out of time",
-        "mend the line shown; a case that is only slow takes a larger `timeout`",
+        "mend the line shown",
+        "a case that is only slow takes a larger `timeout`",
     ),
     "device": Advice(
         "an array was made without a device, or a rule left its cotangent where the output was",
@@ -38,23 +49,29 @@ ADVICE: dict[CheckName | Literal["harness"], Advice] = {
         "return one cotangent for each argument, in the same containers; None stands for zero",
     ),
     "scalar_index": Advice(
-        "a Python loop or a generic fallback walks the array, and each element costs a kernel",
-        "use slices and whole-array operations; if it is meant, wrap it in `allow_scalar()` or "
-        "set `allow: {scalar_index: N}`",
+        "a loop, an unpacking or a generic fallback takes the array apart, and each element then "
+        "costs a kernel",
+        "use slices and whole-array operations",
+        "if it is meant, wrap it in `allow_scalar()` or set `allow: {scalar_index: N}`",
+        'if it is meant, wrap it in `allow_scalar()` or pass `allow={"scalar_index": N}`',
     ),
     "host_read": Advice(
         "Python needs the value, for a branch, a number or a shape, and must wait for the device",
-        "keep the value on the device, with `where` for branches and masks; if it is meant, wrap "
-        "it in `allow_scalar()` or set `allow: {host_read: N}`",
+        "keep the value on the device, with `where` for branches and masks",
+        "if it is meant, wrap it in `allow_scalar()` or set `allow: {host_read: N}`",
+        'if it is meant, wrap it in `allow_scalar()` or pass `allow={"host_read": N}`',
     ),
     "transfer": Advice(
         "a constant or an index is built on the host and copied on every call",
-        "make it on the device; cross on purpose with `to_host` or `to_device`, or set "
-        "`allow: {transfer: N}`",
+        "make it on the device",
+        "cross on purpose with `to_host` or `to_device`, or set `allow: {transfer: N}`",
+        'cross on purpose with `to_host` or `to_device`, or pass `allow={"transfer": N}`',
     ),
     "scaling": Advice(
         "a loop runs over rows or elements, with a kernel launch or more for each",
-        "use one operation over the whole axis; if the loop is meant, mark the dim `loop: true`",
+        "use one operation over the whole axis",
+        "if the loop is meant, mark the dim `loop: true`",
+        "if the loop is meant, name the dim in `loops=[...]`",
     ),
     "value": Advice(
         "the forward pass differs between backends, or loses precision in the input's dtype",
@@ -66,8 +83,11 @@ ADVICE: dict[CheckName | Literal["harness"], Advice] = {
     ),
     "gradient": Advice(
         "a backward rule is not the derivative of its forward pass",
-        "mend the rule; if it differs on purpose, state the truth in `expect` or give the reason "
-        "in `skip: {gradient: ...}`; if it solves to some accuracy, give that as `tolerance`",
+        "mend the rule",
+        "if it differs on purpose, state the truth in `expect` or give the reason in "
+        "`skip: {gradient: ...}`; if it solves to some accuracy, give that as `tolerance`",
+        'if it differs on purpose, give the reason in `skip={"gradient": ...}`; if it solves to '
+        'some accuracy, give that as `tolerance={"rtol": ...}`',
     ),
     "mutation": Advice(
         "an in-place operation writes to an input or to the cotangent, which others still need",

@@ -1,9 +1,9 @@
 """What changed since an earlier run."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from gradharness.core.results import Environment, Outcome, Result, Run
+from gradharness.core.results import Environment, Finding, Outcome, Result, Run
 from gradharness.report.verdict import failed_checks, fails_run, item_name, severity
 
 # "changed" is any other change, such as from passed to skipped, or from failed to known.
@@ -80,9 +80,34 @@ def _kind(before: Result | None, after: Result) -> ChangeKind | None:
         worse = any(before.checks.get(check) == "passed" for check in failed_checks(after))
         if worse or before.outcome not in (*_BROKEN, after.outcome):
             return "regressed"
+    if before.outcome in _BROKEN and after.outcome in _BROKEN and new_findings(before, after):
+        return "regressed"
     if before.outcome in _BROKEN and after.outcome in ("passed", "fixed"):
         return "fixed"
     return None if before.outcome == after.outcome else "changed"
+
+
+def new_findings(before: Result, after: Result) -> list[Finding]:
+    """Return the findings that the baseline's result lacks, or has less often.
+
+    A finding is known by the text of its line, which survives edits elsewhere in the file. Draws
+    differ in size, so fuzzing is not held to its counts.
+    """
+    old, new = _counts(before), _counts(after)
+    grown = new - old if after.kind != "fuzz" else new.keys() - old.keys()
+    ran = {check for check, status in before.checks.items() if status in ("passed", "failed")}
+    return [f for f in after.findings if _identity(f) in grown and f.check in ran]
+
+
+def _identity(found: Finding) -> tuple[object, ...]:
+    return found.check, found.leaf, found.text
+
+
+def _counts(result: Result) -> Counter[tuple[object, ...]]:
+    counts: Counter[tuple[object, ...]] = Counter()
+    for found in result.findings:
+        counts[_identity(found)] += found.count
+    return counts
 
 
 def _version_changes(before: Environment, after: Environment) -> list[VersionChange]:

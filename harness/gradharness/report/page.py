@@ -6,11 +6,12 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import get_args
 
 from markupsafe import Markup
 
 from gradharness.core.names import BACKENDS
-from gradharness.core.results import Result, Run
+from gradharness.core.results import Kind, Result, Run
 from gradharness.report.advice import ADVICE
 from gradharness.report.baseline import Change, Comparison
 from gradharness.report.markup import tag
@@ -37,7 +38,10 @@ def render_page(run: Run, comparison: Comparison | None) -> str:
     changes = {address(change.result): change for change in present}
     data = {
         "rows": _rows(matrix, changes),
-        "advice": {check: advice._asdict() for check, advice in ADVICE.items()},
+        "advice": {
+            topic: {"cause": advice.cause} | {kind: advice.way_out(kind) for kind in get_args(Kind)}
+            for topic, advice in ADVICE.items()
+        },
         "marks": MARKS,
         "seed": str(run.environment.seed or ""),
         "upgrades": list(_upgrades(comparison)) if comparison else [],

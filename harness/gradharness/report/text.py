@@ -3,8 +3,9 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from gradharness.core.results import Finding, LeafReport, Result
+from gradharness.core.results import Finding, Kind, LeafReport, Result
 from gradharness.report.advice import ADVICE
+from gradharness.report.verdict import counted, unaccepted
 
 _FINDINGS_PER_CHECK = 5
 _LEAVES = 20
@@ -13,8 +14,11 @@ _LEAVES = 20
 def explain(result: Result) -> str:
     """Return the full text of a result. Its first line is a summary."""
     paragraphs = [headline(result)]
-    for topic in dict.fromkeys(map(_topic, result.findings)):
-        paragraphs.append("\n".join(_findings([f for f in result.findings if _topic(f) == topic])))
+    new = unaccepted(result) or result.findings
+    for topic in dict.fromkeys(map(_topic, new)):
+        paragraphs.append("\n".join(_findings([f for f in new if _topic(f) == topic], result.kind)))
+    if old := len(result.findings) - len(new):
+        paragraphs.append(f"beside {counted(old, 'accepted finding')}")
     if notes := [r for r in result.remarks if r.status in ("note", "inconclusive")]:
         paragraphs.append("\n".join(f"{r.status} ({r.check}): {r.message}" for r in notes))
     if result.leaves:
@@ -27,7 +31,7 @@ def explain(result: Result) -> str:
 
 
 def headline(result: Result) -> str:
-    failed = ", ".join(dict.fromkeys(map(_topic, result.findings)))
+    failed = ", ".join(dict.fromkeys(map(_topic, unaccepted(result))))
     verdict = f"{failed} failed" if failed and result.outcome == "failed" else result.outcome
     reason = f": {result.reason}" if result.reason else ""
     return f"{verdict} on {result.backend} ({result.device}){reason}"
@@ -44,7 +48,7 @@ def _topic(finding: Finding) -> str:
     return "gradharness" if finding.fault == "harness" else finding.check
 
 
-def _findings(findings: Sequence[Finding]) -> Iterator[str]:
+def _findings(findings: Sequence[Finding], kind: Kind) -> Iterator[str]:
     """Yield the lines for the findings of one topic, and then its advice."""
     is_ours = findings[0].fault == "harness"
     for finding in findings[:_FINDINGS_PER_CHECK]:
@@ -55,10 +59,13 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
             yield f"  at {place}"
         if finding.text and not is_ours:
             yield f"    > {finding.text}"
+        if (related := finding.related) and not is_ours:
+            yield f"  {related.role} {related.file}:{related.line}"
+            yield from [f"    > {related.text}"] if related.text else []
     if (more := len(findings) - _FINDINGS_PER_CHECK) > 0:
         yield f"  ... and {more} more"
     advice = ADVICE["harness" if is_ours else findings[0].check]
-    for label, text in (("usual cause", advice.cause), ("way out", advice.remedy)):
+    for label, text in (("usual cause", advice.cause), ("way out", advice.way_out(kind))):
         yield from textwrap.wrap(
             f"{label}: {text}", 98, initial_indent="  ", subsequent_indent=" " * 4
         )

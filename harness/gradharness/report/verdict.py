@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from gradharness.core.names import CHECK_NAMES, CheckName
-from gradharness.core.results import Outcome, Result, Run
+from gradharness.core.results import CALL_KINDS, Finding, Outcome, Result, Run
 
 # Worst first. The marks tell outcomes apart where colour cannot.
 MARKS: dict[Outcome, str] = {
@@ -78,8 +78,27 @@ def failed_checks(result: Result) -> list[CheckName]:
     return [name for name in CHECK_NAMES if name in found or result.checks.get(name) == "failed"]
 
 
+def unaccepted(result: Result) -> list[Finding]:
+    return [found for found in result.findings if found.accepted is None]
+
+
+def newly_failed_checks(result: Result) -> list[CheckName]:
+    """Return the checks that failed, without those of which every finding is accepted."""
+    accepted = {f.check for f in result.findings} - {f.check for f in unaccepted(result)}
+    return [check for check in failed_checks(result) if check not in accepted]
+
+
+def undecided_checks(result: Result) -> list[CheckName]:
+    """Return the inconclusive checks, unless a wrong value or a NaN explains them."""
+    if "failed" in (result.checks.get("value"), result.checks.get("finite")):
+        return []
+    return [check for check, status in result.checks.items() if status == "inconclusive"]
+
+
 def item_name(result: Result) -> str:
     """Return the id without its file, so that a case keeps its name when it is moved."""
+    if result.kind in CALL_KINDS:
+        return result.id  # Tests in different files may share a name.
     if result.id:
         return result.id.split("::", 1)[-1]
     variant = {"example": "", "fuzz": "-fuzz", "bug": f"-bug-{result.bug}"}[result.kind]

@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self, TextIO, TypeVar
 
-from gradharness.cases.discovery import GENERATED, shown_path
+from gradharness.cases.discovery import GENERATED, bundled_cases, shown_path
+from gradharness.core.dependencies import installed_name
 from gradharness.core.results import CaseInfo, Environment, Event, Finding, Result, Run
 from gradharness.report.baseline import compare
 from gradharness.report.folder import (
@@ -135,11 +136,22 @@ def publish(run: Run, directory: Path, baseline: Run | None = None) -> None:
         writer.publish(run, baseline)
 
 
+def shown_file(file: str, root: Path) -> str:
+    """Return a source file's name, which is the same on every machine."""
+    path = Path(file)
+    installed = None if path.is_relative_to(bundled_cases()) else installed_name(file)
+    return installed or shown_path(path, root)
+
+
 def with_shown_paths(result: Result, root: Path) -> Result:
     """Return the result with its file paths relative to `root`, where they lie under it."""
 
     def shown(located: _Located) -> _Located:
-        return replace(located, file=located.file and shown_path(Path(located.file), root))
+        related = located.related
+        related = related and replace(related, file=shown_file(related.file, root))
+        return replace(
+            located, file=located.file and shown_file(located.file, root), related=related
+        )
 
     return replace(
         result, findings=list(map(shown, result.findings)), events=list(map(shown, result.events))

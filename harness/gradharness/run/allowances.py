@@ -1,7 +1,8 @@
 """Turning a guard's events into findings, one for each line, if they exceed its allowance."""
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -16,12 +17,19 @@ _WHAT_HAPPENED: dict[GuardName, str] = {
     "host_read": "reads a value back from the device",
     "transfer": "copies an array between host and device",
 }
+_WHY_A_NOTE: dict[str, str] = defaultdict(
+    lambda: "the library's own doing", scalar_index="compiled, and so no kernel of its own"
+)
+_COPY = "a copy"  # as in the operation "a copy to the device"
+_SPLITS = re.compile("unbind|unstack")
 
 
 def read_allowances(allow: object) -> dict[GuardName, float]:
     """Validate a user's `allow=`, and return it with infinity for "any"."""
     if allow is None:
         return {}
+    if allow == "any":
+        return dict.fromkeys(GUARDS, math.inf)
     if not isinstance(allow, Mapping):
         raise TypeError(f'allow maps guards to counts, as in {{"host_read": 1}}: {allow!r}')
     for name, count in allow.items():
@@ -48,12 +56,23 @@ def judge(
     merged = tally(event for event in events if event.check == guard)
     total = sum(event.count for event in merged if not event.note)
     for event in merged:
-        times = f", {event.count:,} times" if event.count > 1 else ""
-        message = f"{event.operation} {_WHAT_HAPPENED[guard]}{times}"
+        message = _described(event)
         if event.note:
-            yield Remark(guard, "note", f"{message} (the library's own doing)")
+            yield Remark(guard, "note", f"{message} ({_WHY_A_NOTE[guard]})")
         elif total > allowed:
             if allowed:
                 message += f" ({total:,} in all, {allowed:,.0f} allowed)"
             site = Site(event.file, event.line) if event.file and event.line else fallback
-            yield finding(guard, event.phase, message, site, count=event.count)
+            yield finding(
+                guard, event.phase, message, site, count=event.count, related=event.related
+            )
+
+
+def _described(event: Event) -> str:
+    operation, count = event.operation, event.count
+    times = f", {count:,} times" if count > 1 else ""
+    if event.check == "transfer" and operation.startswith(_COPY):
+        return f"an array is copied{operation.removeprefix(_COPY)}{times}"
+    if event.check == "scalar_index" and _SPLITS.search(operation):
+        return f"{operation} splits a device array into single elements{times}"
+    return f"{operation} {_WHAT_HAPPENED[event.check]}{times}"

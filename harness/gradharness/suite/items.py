@@ -1,14 +1,12 @@
 """A case's test items (example, fuzzing, bugs), and running one. Independent of pytest."""
 
 import re
-import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import call
 from typing import TypeAlias
 
 import numpy as np
-from packaging.specifiers import SpecifierSet
 
 from gradharness.backends.protocol import Backend
 from gradharness.cases.build.loaded_code import case_settings
@@ -16,14 +14,16 @@ from gradharness.cases.build.problem import build_problem, resized
 from gradharness.cases.build.undo_bug_patches import patches_undone
 from gradharness.cases.errors import CaseError
 from gradharness.cases.schema.case import Case
+from gradharness.cases.schema.sections import Known
 from gradharness.checks.runner import run
 from gradharness.core.errors import HarnessError, Unsupported
 from gradharness.core.findings import error_result, fault_of
 from gradharness.core.names import CHECK_NAMES, BackendName, CheckName
 from gradharness.core.results import Kind, Result
 from gradharness.core.source_lines import Site, raising_site
-from gradharness.report.verdict import fails_run
+from gradharness.report.verdict import fails_run, undecided_checks
 from gradharness.run.observe import RunFailed
+from gradharness.suite.known import applicable, reasons_by_check, with_known_marked
 from gradharness.suite.requirements import unmet_requirement
 from gradharness.suite.settings import Settings
 
@@ -78,7 +78,7 @@ def run_item(
             return skipped_result(backend, unmet)
         # A case's module may change the framework's settings as it loads.
         with case_settings(case, backend, seed), np.errstate():
-            if "error" in _known_failures(item, backend.name, backend.device):
+            if "error" in reasons_by_check(_known(item, backend.name, backend.device)):
                 build_problem(case, backend, seed=seed)  # This loads the code.
                 on_loaded()
             if item.bug is not None:
@@ -125,56 +125,50 @@ def _run_fuzz(item: Item, backend: Backend, settings: Settings) -> Result:
     # Hypothesis is slow to import.
     from gradharness.suite.fuzz.search import fuzz_case
 
-    known = () if settings.strict else _known_failures(item, backend.name, backend.device)
-    return fuzz_case(item.case, backend, seed=settings.seed, examples=settings.fuzz, known=known)
+    def accept(result: Result) -> Result:
+        return _with_accepted_marked(item, result, settings)
+
+    return fuzz_case(item.case, backend, seed=settings.seed, examples=settings.fuzz, accept=accept)
 
 
 def final_result(item: Item, result: Result, settings: Settings) -> Result:
-    """Apply the case's `known` entries to a result, or `--grad-strict` in their place."""
+    """Apply `known` and the accepted findings to a result, or `--grad-strict` in their place."""
     if settings.strict:
         # NumPy has no real device to run on instead, so what it lacks is no limit of `sim`.
         on_sim = result.device == "sim" and result.backend != "numpy"
         unverified = result.outcome == "inconclusive" or (result.outcome == "skipped" and on_sim)
         return replace(result, outcome="failed") if unverified else result
-    known = _known_failures(item, result.backend, result.device)
-    if fails_run(replace(result, kind=item.kind)):
-        failed = [check for check, status in result.checks.items() if status == "failed"]
-        # An undecided check needs an entry too, unless a wrong value or a NaN explains it.
-        if item.kind == "example" and {"value", "finite"}.isdisjoint(failed):
-            failed += [check for check, status in result.checks.items() if status == "inconclusive"]
-        excusable = item.kind != "bug" and all(found.fault == "code" for found in result.findings)
-        if failed and excusable and all(check in known for check in failed):
-            return replace(result, outcome="known", reason=_reasons(known, failed))
+    known = reasons_by_check(_known(item, result.backend, result.device))
+    if item.kind != "bug" and fails_run(replace(result, kind=item.kind)):
+        result = _with_accepted_marked(item, result, settings)
+        reasons = [found.accepted for found in result.findings]
+        reasons += map(known.get, undecided_checks(result) if item.kind == "example" else ())
+        if reasons and all(reasons):
+            return replace(result, outcome="known", reason=_joined(reasons))
         return result
     # A known failure is fixed only if its check passed, not if the check could not run.
     statuses = {result.checks.get(check) for check in known} - {"not_applicable"}
     if item.kind == "example" and statuses == {"passed"}:
         reason = (
-            f"{', '.join(known)} passes, but is `known` to fail ({_reasons(known, known)}); "
+            f"{', '.join(known)} passes, but is `known` to fail ({_joined(known.values())}); "
             "remove the entry, or narrow its `versions`"
         )
         return replace(result, outcome="fixed", reason=reason)
     return result
 
 
-def _known_failures(item: Item, backend: str, device: str) -> dict[CheckName, str]:
-    return {
-        check: entry.reason
-        for entry in item.case.known
-        if entry.kind in (None, item.kind)
-        and (not entry.backend or backend in entry.backend)
-        and (not entry.device or device in entry.device)
-        and (not entry.versions or _version_matches(backend, entry.versions))
-        for check in entry.check
-    }
+def _known(item: Item, backend: str, device: str) -> list[Known]:
+    return applicable(item.case.known, item.kind, backend, device)
 
 
-def _version_matches(package: str, versions: str) -> bool:
-    return SpecifierSet(versions).contains(str(sys.modules[package].__version__), prereleases=True)
+def _with_accepted_marked(item: Item, result: Result, settings: Settings) -> Result:
+    if settings.strict:
+        return result
+    return with_known_marked(result, _known(item, result.backend, result.device))
 
 
-def _reasons(known: dict[CheckName, str], checks: Collection[CheckName]) -> str:
-    return "; ".join(dict.fromkeys(known[check] for check in checks))
+def _joined(reasons: Iterable[str | None]) -> str:
+    return "; ".join(filter(None, dict.fromkeys(reasons)))
 
 
 def _run_bug(case: Case, name: str, backend: Backend, seed: int, crash_guard: CrashGuard) -> Result:

@@ -1,5 +1,6 @@
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import hypothesis
@@ -8,12 +9,14 @@ import pytest
 from gradharness.backends import get_backend
 from gradharness.cases.build.problem import build_problem
 from gradharness.cases.loading import load_bytes, load_file
+from gradharness.cases.schema.sections import Known
 from gradharness.checks.runner import run
 from gradharness.core.errors import HarnessError
 from gradharness.suite.fuzz import engine
 from gradharness.suite.fuzz.plan import plan
 from gradharness.suite.fuzz.search import fuzz_case
 from gradharness.suite.fuzz.space import Space
+from gradharness.suite.known import with_known_marked
 
 PLANTED = {case.name: case for case in load_file(Path(__file__).with_name("planted.yaml"))}
 HEAD = "title: t\ndims: {n: 3}\ninputs: {x: {shape: [n]}}\n"
@@ -24,9 +27,10 @@ def loaded(text):
     return case
 
 
-def fuzzed(case, backend="numpy", examples=None, **options):
+def fuzzed(case, backend="numpy", examples=None, known=()):
     case = loaded(case) if isinstance(case, str) else case
-    return fuzz_case(case, get_backend(backend), seed=0, examples=examples, **options)
+    accept = partial(with_known_marked, entries=[Known(check=list(known), reason="old")])
+    return fuzz_case(case, get_backend(backend), seed=0, examples=examples, accept=accept)
 
 
 @pytest.mark.parametrize("name", [name for name in PLANTED if name.endswith("_wrong")])

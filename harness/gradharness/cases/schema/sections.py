@@ -98,13 +98,16 @@ class Bug(Model):
 
 
 class Known(Model):
-    """An empty `backend` or `device` means every one."""
+    """An empty `backend`, `device`, `leaf` or `line` means every one."""
 
     backend: Several[types.BackendName] = Field(default_factory=list)
     device: Several[types.Device] = Field(default_factory=list)
     versions: Annotated[types.Prose, AfterValidator(_specifier)] | None = None
     kind: Literal["fuzz"] | None = None  # only draws fail, and the example is right
     check: Several[types.CheckName]
+    leaf: Several[types.Prose] = Field(default_factory=list)  # leaves, or containers of them
+    line: Several[types.Count | types.Prose] = Field(default_factory=list)  # code, or FILE:NUMBER
+    match: Annotated[types.Prose, AfterValidator(_pattern)] | None = None  # in the message
     reason: types.Prose
 
 

@@ -8,7 +8,7 @@ const badge = (status, text = status) => el(`span.badge.${status}`, {}, `${STATU
 
 function detailOf(result, cell, info) {
   const shownFindings = result.findings.map((finding, i, all) =>
-    findingOf(finding, info, result.outcome === "passed", all[i + 1]?.check !== finding.check || all[i + 1].fault !== finding.fault),
+    findingOf(finding, info, result, all[i + 1]?.check !== finding.check || all[i + 1].fault !== finding.fault),
   );
   return [
     heading(result, cell, info),
@@ -54,7 +54,8 @@ function heading(result, cell, info) {
   );
 }
 
-function findingOf(finding, info, expected, lastOfItsCheck) {
+function findingOf(finding, info, result, lastOfItsCheck) {
+  const expected = result.outcome === "passed";
   const ours = finding.fault === "harness";
   const advice = data.advice[ours ? "harness" : finding.check];
   const where = [`${finding.phase} pass`, finding.leaf && `leaf ${finding.leaf}`];
@@ -67,7 +68,7 @@ function findingOf(finding, info, expected, lastOfItsCheck) {
     !ours && excerpt(finding, info),
     finding.error_map && heatMap(finding.error_map, finding.leaf),
     finding.growth && growthChart(finding.growth),
-    lastOfItsCheck && facts({ "Usual cause": inlineCode(advice.cause), "Way out": inlineCode(advice.remedy) }),
+    lastOfItsCheck && facts({ "Usual cause": inlineCode(advice.cause), "Way out": inlineCode(advice[result.kind]) }),
   );
 }
 

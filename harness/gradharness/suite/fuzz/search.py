@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,8 @@ from gradharness.cases.errors import Invalid
 from gradharness.cases.schema.case import Case
 from gradharness.cases.writing import dump
 from gradharness.core.names import OPT_IN, CheckName
-from gradharness.core.results import FuzzReport, Remark, Result, Status
-from gradharness.report.verdict import failed_checks
+from gradharness.core.results import Finding, FuzzReport, Remark, Result, Status
+from gradharness.report.verdict import newly_failed_checks
 from gradharness.run.arming import proving_once
 from gradharness.suite.fuzz import engine
 from gradharness.suite.fuzz.plan import plan
@@ -38,11 +38,11 @@ def fuzz_case(
     *,
     seed: int,
     examples: int | None,
-    known: Collection[CheckName] = (),
+    accept: Callable[[Result], Result] = lambda result: result,
 ) -> Result:
-    """Draw until a check fails that is not `known`, and shrink that draw."""
+    """Draw until there is a finding that `accept` does not mark, and shrink that draw."""
     if case.fuzz.programs:
-        return _fuzz_programs(case, backend, seed, examples, known)
+        return _fuzz_programs(case, backend, seed, examples, accept)
     started = time.monotonic()
     builder = ProblemBuilder(case, backend, seed=seed)
     space = Space(case, builder.used_dims, has_layouts=backend.mutable)
@@ -59,12 +59,13 @@ def fuzz_case(
         if tally.draws and time.monotonic() > started + _DRAWING_ENDS * case.timeout:
             break
         variant = space.variant(draw)
-        result = run_draw(builder, variant, only)
+        result = accept(run_draw(builder, variant, only))
         tally.add(variant, result)
         if not blames_code(result):
             return replace(result, kind="fuzz", fuzz=tally.report())
-        if new := [check for check in failed_checks(result) if check not in known]:
-            shrinker = Shrinker(builder, space, new[0], started + _SHRINKING_ENDS * case.timeout)
+        if new := newly_failed_checks(result):
+            deadline = started + _SHRINKING_ENDS * case.timeout
+            shrinker = Shrinker(builder, space, new[0], deadline, accept)
             failure = shrinker.report(draw, result, tally.report())
             return replace(failure, kind="fuzz", checks=tally.result().checks | failure.checks)
     result = tally.result()
@@ -75,7 +76,11 @@ def fuzz_case(
 
 
 def _fuzz_programs(
-    case: Case, backend: Backend, seed: int, examples: int | None, known: Collection[CheckName]
+    case: Case,
+    backend: Backend,
+    seed: int,
+    examples: int | None,
+    accept: Callable[[Result], Result],
 ) -> Result:
     deadline = time.monotonic() + _SHRINKING_ENDS * case.timeout
     tally, results = _Tally([]), dict[str, Result]()
@@ -95,8 +100,8 @@ def _fuzz_programs(
         if not blames_code(results[text]):
             faults.append(results[text])
             return False
-        failed = failed_checks(results[text])
-        target = target or next((check for check in failed if check not in known), None)
+        failed = newly_failed_checks(accept(results[text]))
+        target = target or next(iter(failed), None)
         return target in failed
 
     smallest = engine.find(
@@ -133,6 +138,7 @@ class _Tally:
         self._dtypes: set[str] = set()
         # For each check and status, the first result that had it.
         self._first_with: dict[CheckName, dict[Status, Result]] = defaultdict(dict)
+        self._findings: dict[object, Finding] = {}  # the first at each line
         self._notes: list[Remark] = []
         self._first: Result | None = None
 
@@ -147,6 +153,8 @@ class _Tally:
         self._dtypes |= {spec.dtype for spec in variant.arrays.values()}
         self._undecided += result.outcome in {"inconclusive", "skipped"}
         self._first = self._first or result
+        for found in result.findings:
+            self._findings.setdefault((found.check, found.file, found.line, found.leaf), found)
         # An empty gradient is right whatever the code does, so it does not count as a pass.
         if result.outcome == "failed" or any(
             leaf.gradient and 0 not in leaf.input.shape for leaf in result.leaves
@@ -172,7 +180,7 @@ class _Tally:
             outcome="failed" if "failed" in checks.values() else "passed",
             reason=None,
             checks=checks,
-            findings=[f for check, draw in shown for f in draw.findings if f.check == check],
+            findings=list(self._findings.values()),
             remarks=list(dict.fromkeys(remarks + self._notes)),
             fuzz=self.report(),
         )

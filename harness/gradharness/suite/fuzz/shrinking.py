@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from gradharness.core.dtypes import HostArray, round_to
 from gradharness.core.findings import fault_of
 from gradharness.core.names import CheckName
 from gradharness.core.results import FuzzReport, Result
-from gradharness.report.verdict import failed_checks
+from gradharness.report.verdict import newly_failed_checks
 from gradharness.run.observe import RunFailed
 from gradharness.suite.fuzz import engine
 from gradharness.suite.fuzz.run_draw import blames_code, run_draw
@@ -34,10 +34,15 @@ _READABLE = 256  # elements; a larger array is left out of the file if random va
 
 class Shrinker:
     def __init__(
-        self, builder: ProblemBuilder, space: Space, check: CheckName, deadline: float
+        self,
+        builder: ProblemBuilder,
+        space: Space,
+        check: CheckName,
+        deadline: float,
+        accept: Callable[[Result], Result],
     ) -> None:
         self._builder, self._space, self._check, self._deadline = builder, space, check, deadline
-        self._runs = 0
+        self._accept, self._runs = accept, 0
 
     @property
     def _exhausted(self) -> bool:
@@ -116,7 +121,7 @@ class Shrinker:
             return self._check == "error" and fault_of(failure) == "code"
 
     def _is_same_failure(self, result: Result) -> bool:
-        return blames_code(result) and self._check in failed_checks(result)
+        return blames_code(result) and self._check in newly_failed_checks(self._accept(result))
 
 
 def _simpler_values(case: Case, path: str) -> Iterator[HostArray | None]:
