@@ -17,7 +17,7 @@ def under_autocast(**keywords):
     return f
 
 
-def test_autocast_for_cuda_is_skipped_on_the_simulated_device():
+def test_autocast_for_cuda_is_skipped_on_lazy(on_lazy):
     result = result_of(under_autocast(), X, device="sim")
     assert result.outcome == "skipped"
     assert "has no autocast" in result.reason
@@ -28,7 +28,7 @@ def test_a_decorator_that_has_forgotten_what_it_was_asked_gets_a_note():
     accelerator("torch", "sim")
     older = torch.autocast("cuda", enabled=False)
     del older.requested_by_user
-    assert "does nothing on the simulated" in said(result_of(older(torch.sin), X, device="sim"))
+    assert "does nothing" in said(result_of(older(torch.sin), X, device="sim"))
 
 
 def test_code_may_ask_about_autocast():

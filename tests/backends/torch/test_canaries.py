@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from gradharness import guard
 from gradharness.backends import get_backend
-from gradharness.backends.torch import _private
+from gradharness.backends.torch import _private, sim
 from gradharness.backends.torch.hooks import kernels, transfers
 from gradharness.core.errors import GuardDisarmed
 from gradharness.hooking import patching
@@ -89,7 +89,9 @@ def test_each_patch_that_has_no_effect_is_noticed(backend):
         label(*p) for p in patches if green_with(backend, p, lambda *_: contextlib.nullcontext())
     }
     # On a GPU the simulated device's hooks are installed too, but the device may not exist.
-    unused = {"Kernel.hooks"} if backend.device == "cuda" else set()
+    unused = {"Kernel.hooks"} if backend.accelerator.type == "cuda" else set()
+    if sim.is_cuda():  # It keeps every backward pass on its thread already.
+        unused.add("torch.autograd._engine_run_backward")
     assert green - unused == UNNOTICED.keys() & {label(*patch) for patch in patches}
     assert is_green(backend)
 
@@ -119,7 +121,7 @@ def test_each_intercepted_function_is_noticed(fault, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Interception, "__enter__", lambda self: (entered.append(self), enter(self)))
         arm(backend)
-    assert len(entered) >= 12
+    assert len(entered) >= 9
     for target in entered:
         with monkeypatch.context() as patch:
             if fault == "missing":

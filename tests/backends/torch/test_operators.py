@@ -46,7 +46,7 @@ def test_the_gradients_of_a_list(spoil, expected, device):
         (None, True, "has a CUDA kernel of its own"),
     ],
 )
-def test_a_note_says_when_a_gpu_would_run_another_kernel(device_types, for_cuda, note):
+def test_a_note_says_when_lazy_runs_another_kernel(device_types, for_cuda, note, on_lazy):
     op = operator(double, lambda ctx, g: 2 * g, device_types=device_types)
     if for_cuda:
         op.register_kernel("cuda")(double)
@@ -55,3 +55,16 @@ def test_a_note_says_when_a_gpu_would_run_another_kernel(device_types, for_cuda,
     assert not failed(result)
     assert [note in message for message in notes] == [True] * bool(note), said(result)
     assert "CUDA kernel" not in said(result_of(op, X, device="cpu"))
+
+
+@pytest.mark.gpu
+def test_cuda_runs_the_kernel_that_is_written_for_it(cuda, device):
+    def outcome(*kernels):
+        op = operator(double, lambda ctx, g: 2 * g, device_types=kernels[0])
+        if kernels[1:]:
+            op.register_kernel("cuda")(kernels[1])
+        return failed(result_of(op, X, device=device))
+
+    assert outcome("cuda") == outcome("cpu", double) == set()
+    assert outcome("cpu") == {"error"}
+    assert "gradient" in outcome("cpu", lambda x: 3 * x)

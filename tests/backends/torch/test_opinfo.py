@@ -10,6 +10,7 @@ import os
 import hypothesis
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradharness import accelerator, guard
@@ -104,6 +105,21 @@ def forward_and_backward(op, call):
     return result, torch.autograd.grad(loss, inputs, allow_unused=True)
 
 
+def draws(op, call):
+    """Whether it takes random numbers, of which each device has its own."""
+    tags = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            tags.update(operator.tags)
+            return operator(*args, **kwargs or {})
+
+    first, args, kwargs = placed(op, call, "cpu")
+    with Watch():
+        op.op(first, *args, **kwargs)
+    return torch.Tag.nondeterministic_seeded in tags
+
+
 @pytest.fixture(autouse=True)
 def _no_lazy_tensor_core(monkeypatch):
     """The samples take our device for the one that it is named after."""
@@ -117,7 +133,7 @@ def test_values_and_gradients_are_the_cpus(shard):
             expected = forward_and_backward(op, placed(op, call, "cpu"))
             try:
                 found = forward_and_backward(op, placed(op, call, sim))
-                if op.name.startswith(UNDEFINED_VALUES):
+                if op.name.startswith(UNDEFINED_VALUES) or draws(op, call):
                     found, expected = tree_map_only(
                         torch.Tensor, torch.zeros_like, (found, expected)
                     )

@@ -114,7 +114,7 @@ def read(expression):
 def state(history, evaluate):
     exec(history)
     if evaluate:
-        with settings.controlled(0, torch.device({inside!r})):
+        with settings.controlled(0, on_gpu={inside == "cuda"}):
             full = {PRECISIONS[2:] if inside == "cuda" else PRECISIONS[-1:]}
             assert set(map(read, full)) <= {{"ieee", "none"}}, history
             assert "raises" not in map(read, older), history

@@ -22,7 +22,9 @@ gpu = pytest.mark.gpu
 @pytest.mark.parametrize("network", NETWORKS)
 def test_training_follows_the_cpu(network):
     def losses(device):
-        _, step = training(network, device)
+        model, step = training(network, device)
+        for module in model.modules():  # Each device has random numbers of its own.
+            vars(module).update((name, 0.0) for name in ("p", "dropout") if name in vars(module))
         return [step().item() for _ in range(3)]
 
     assert losses(accelerator("torch", "sim")) == pytest.approx(losses("cpu"), rel=1e-3)
@@ -98,7 +100,15 @@ before = attributes()
 gradharness.check(torch.sin, torch.randn(3), device="sim")
 after = attributes()
 changed = {name for (owner, name), value in before.items() if after[owner, name] is not value}
-assert changed == {"__init__", "_get_fused_kernels_supported_devices"}, changed
+device = gradharness.accelerator("torch", "sim")
+assert changed == {
+    "lazy": {"__init__", "_get_fused_kernels_supported_devices"},
+    "cuda": {
+        *("__init__", "_engine_run_backward", "_accelerator_getAccelerator"),
+        *("_initialized", "is_initialized", "_exchange_device", "_maybe_exchange_device"),
+        *("default_generators", "_lazy_init", "_lazy_call", "current_device", "device_count"),
+    },
+}[device.type], changed
 
 class Late(torch.Generator):
     def __new__(cls, seed):
@@ -108,8 +118,8 @@ assert type(torch.Generator()) is type(torch.default_generator) is torch.Generat
 assert (Early().extra(), type(Late(7)), Late(7).initial_seed()) == (1, Late, 7)
 assert not isinstance(Generator(), Early | Late) and isinstance(Late(7), Generator)
 assert (Late.__module__, Generator.__module__) == ("__main__", "torch._C")
-assert b"gradharness" not in pickle.dumps([Generator(), Generator, Generator(device="lazy")])
-assert Generator(device="lazy").device == gradharness.accelerator("torch", "sim")
+assert b"gradharness" not in pickle.dumps([Generator(), Generator, Generator(device=device)])
+assert Generator(device=device).device == device
 """
     finished = project.python("-c", script)
     assert finished.code == 0, finished.output
@@ -196,13 +206,12 @@ def test_an_integer_matrix_product_is_refused(backend, dev):
         ("torch.ones(2, 2).to_sparse_csr().to(x.device)", "dense"),
         ("torch.nested.nested_tensor([x, x])", "dense"),
         ("torch.autocast(x.device.type)", "autocast"),
-        ("torch.fft.fft(x.half())", "half precision"),
         ("torch._fused_dropout(x, 0.5)", "no CPU kernel"),
         ("x.type(x.type())", "legacy"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_limit_of_the_simulation_is_named(source, reason):
+def test_a_limit_of_lazy_is_named(source, reason, on_lazy):
     sim = get_backend("torch", "sim")
     with pytest.raises(Unsupported, match=f"simulated device.*{reason}"):
         sim.vjp(

@@ -21,6 +21,7 @@ from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
 from gradharness.backends.torch.hooks import canaries, origins, rules
 from gradharness.backends.torch.module_copy import TorchTreeAdapter, trainable
+from gradharness.backends.torch.sim.lazy.questions import no_autocast
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import Device, Phase, Place
@@ -33,7 +34,7 @@ TREE_ADAPTER = TorchTreeAdapter()
 
 
 def has_gpu() -> bool:
-    return bool(torch.cuda.is_available())
+    return not sim.is_cuda() and bool(torch.cuda.is_available())
 
 
 def create(device: Device) -> "TorchBackend":
@@ -60,8 +61,7 @@ class TorchBackend(TorchTreeAdapter, Backend):
     def __init__(self, device: Device) -> None:
         self.device = device
         if device == "sim":
-            sim.install()
-            self.accelerator = sim.DEVICE
+            self.accelerator = sim.devices()[0]
         elif device == "cuda":
             self.accelerator = torch.device("cuda", torch.cuda.current_device())
         else:
@@ -104,13 +104,21 @@ class TorchBackend(TorchTreeAdapter, Backend):
         with (
             hooks.on_rules if self.device == "cpu" and listeners() else nullcontext(),
             hooks.on_cotangents if collects_rule_writes() else nullcontext(),
+            self._within_limits(),
+        ):
+            yield
+
+    @contextmanager
+    def _within_limits(self) -> Iterator[None]:
+        with (
             sim.within_limits() if self.device == "sim" else nullcontext(),
+            no_autocast if self.accelerator.type == "lazy" else nullcontext(),
         ):
             yield
 
     @contextmanager
     def undifferentiated(self, varying: Arrays, *, inference: bool) -> Iterator[None]:
-        with trainable(varying), torch.set_grad_enabled(not inference):
+        with trainable(varying), torch.set_grad_enabled(not inference), self._within_limits():
             yield
 
     def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
@@ -124,8 +132,8 @@ class TorchBackend(TorchTreeAdapter, Backend):
         # The default dtype does not follow `wide`: torch needs no switch for 64 bits, and an int64
         # index beside float32 data must not change what `torch.zeros` means to the user's code.
         with (
-            settings.controlled(seed, self.accelerator),
-            sim.autocast_queries if self.device == "sim" else nullcontext(),
+            sim.simulating() if self.device == "sim" else nullcontext(),
+            settings.controlled(seed, on_gpu=self.device == "cuda"),
         ):
             yield
 
@@ -143,7 +151,7 @@ class TorchBackend(TorchTreeAdapter, Backend):
             torch.cuda.synchronize(self.accelerator)
 
     def operations_run(self) -> int | None:
-        return sim.Kernel.launches if self.device == "sim" else None
+        return sim.launches() if self.device == "sim" else None
 
     def release_memory(self) -> None:
         if self.device == "cuda":

@@ -33,6 +33,8 @@ dispatch_keys = _bind("_C._dispatch_keys")
 dispatch_library = _bind("_C._dispatch_library")
 has_kernel_for = _bind("_C._dispatch_has_kernel_for_dispatch_key")
 kernel_for = _bind("_C._dispatch_get_computed_kernel_for_dispatch_key")
+registered_for = _bind("_C._dispatch_get_registrations_for_dispatch_key")
+DisableAutocast = _bind("_C._DisableAutocast")
 scoped_library = _bind("library._scoped_library")
 DisableTorchFunction = _bind("_C.DisableTorchFunction")
 DisableTorchFunctionSubclass = _bind("_C.DisableTorchFunctionSubclass")
@@ -42,6 +44,7 @@ schema_of, redispatcher_of = _attribute("_schema"), _attribute("_handle.redispat
 OPS_MODULE, OPERATOR_CALLABLE = _bind("_ops").__name__, "_op"
 
 # Tensors, storages and modules
+StorageBase = _bind("_C.StorageBase")
 is_zero_tensor = _bind("Tensor._is_zerotensor")
 make_wrapper_subclass = _bind("Tensor._make_wrapper_subclass")
 set_conj, set_neg = _bind("_C._set_conj"), _bind("_C._set_neg")
@@ -67,6 +70,10 @@ function_of, sequence_number_of = _attribute("_forward_cls"), _attribute("_seque
 input_metadata_of = _attribute("_input_metadata")
 input_spec_of = _attribute("_pt_metadata.input_spec")  # of an operator that takes lists
 tree_leaves = _bind("utils._pytree.tree_leaves")
+tree_flatten, tree_map_only = (
+    _bind("utils._pytree.tree_flatten"),
+    _bind("utils._pytree.tree_map_only"),
+)
 tree_unflatten = _bind("utils._pytree.tree_unflatten")
 
 # torch.func
@@ -83,10 +90,14 @@ compile_context = _bind("_guards.CompileContext.try_get")
 compiler_counters = functools.partial(_bind, "_dynamo.utils.counters")
 find_builtin = _bind("jit._builtins._find_builtin")
 register_builtin = _bind("jit._builtins._register_builtin")
+Inductor = _bind("_TorchCompileInductorWrapper")
 COMPILER_DISABLED = "_torchdynamo_disable"
 _SKIP = _bind("_C._dynamo.eval_frame._FrameAction.SKIP")
 _SKIP_WITH_CALLEES = _bind("_C._dynamo.eval_frame._FrameExecStrategy")(_SKIP, _SKIP)
 _set_strategy = _bind("_C._dynamo.eval_frame.set_code_exec_strategy")
+
+# Devices
+BINDINGS = _bind("_C")
 
 # Settings
 get_precision = _bind("_C._get_fp32_precision_getter")
@@ -111,6 +122,23 @@ def compiler_stance() -> Any:
 
 def set_compiler_stance(stance: Any) -> None:
     _bind("_dynamo.eval_frame._set_stance")(stance or _bind("_dynamo.eval_frame.DynamoStance")())
+
+
+def compiler_backend(name: str) -> Any:
+    return _bind("_dynamo.lookup_backend")(name)
+
+
+def exchange_device(index: int) -> Any:
+    return _bind("_C._accelerator_exchangeDevice")(index)
+
+
+def schema_named(name: str) -> Any:
+    """Return the schema of an operator such as "aten::index.Tensor"."""
+    return _bind("_C._get_schema")(*name.partition(".")[::2])
+
+
+def has_python_kernel(name: str, key: str) -> bool:
+    return f"{name.replace('::', '/')}/{key}" in _bind("library._impls")
 
 
 def operator(name: str) -> Any:

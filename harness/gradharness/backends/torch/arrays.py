@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gradharness.backends.torch import _private, sim
-from gradharness.backends.torch.sim.memory import on_device, on_host
+from gradharness.backends.torch.sim.memory import LAZY, on_device
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import ALIGNED, GAP, Leaf, View, nearest_layout
@@ -19,7 +19,9 @@ _READABLE = {*get_args(DType), "int8", "int16", "uint8", "uint16", "uint32", "ui
 
 def describe(array: Array) -> ArrayInfo:
     """Describe a tensor, or anything with a tensor's `shape`, `dtype` and `device`."""
-    device = "sim" if array.device.type == sim.DEVICE.type else str(array.device)
+    device = str(array.device)
+    if sim.is_simulated(device):
+        device = f"sim:{index}" if (index := array.device.index) else "sim"
     return ArrayInfo(tuple(array.shape), _name(array.dtype), device)
 
 
@@ -63,8 +65,8 @@ def put(leaf: Leaf, device: object) -> Array:
     if offset:
         buffer = np.concatenate([np.full(offset, GAP, buffer.dtype), buffer])
     memory = torch.from_numpy(buffer.conj() if conjugated else buffer)
-    # Bypass the simulated device's kernels, which would be a sixth of the cost of a fuzzed draw.
-    simulated = device == sim.DEVICE
+    # Bypass the kernels of `lazy`, which would be a sixth of the cost of a fuzzed draw.
+    simulated = device == LAZY
     memory = memory.to("cpu" if simulated else device, getattr(torch, leaf.dtype), copy=simulated)
     array = memory.as_strided(leaf.value.shape, strides, offset)
     array = on_device(array) if simulated else array
@@ -78,8 +80,8 @@ def fetch(array: Array) -> HostArray:
             raise Unsupported(
                 f"a tensor that is {unreadable} cannot be compared: convert it before f returns it"
             )
-        if array.device == sim.DEVICE:
-            array = on_host(array)
+        if array.device == LAZY:
+            array = sim.on_host(array)
         shared = array.is_cpu
         array = array.detach().cpu()
         if array.layout != torch.strided:

@@ -1,5 +1,6 @@
 """`torch.compile`, for the `compiled` check."""
 
+import re
 import warnings
 
 import torch
@@ -41,7 +42,7 @@ def compiled(f: FlatFunction) -> FlatFunction:
 
 
 def compiled_on_host(f: FlatFunction, simulated: Backend) -> FlatFunction:
-    """Compile and run f on the CPU, since the compiler skips code for the simulated device."""
+    """Compile and run f on the CPU, since the compiler has no code for the simulated device."""
     optimised = compiled(f)
 
     def run(arrays: Arrays) -> Arrays:
@@ -50,7 +51,7 @@ def compiled_on_host(f: FlatFunction, simulated: Backend) -> FlatFunction:
             with using(get_backend("torch", "cpu")), hiding_graph():
                 outputs = optimised(on_host)
         except RuntimeError as error:
-            if "lazy" not in str(error):
+            if not re.search("lazy|cuda", str(error)):
                 raise
             raise Unsupported(
                 "under 'sim' the compiled code runs on the CPU, and this function holds a tensor "

@@ -50,17 +50,25 @@ NO_COMPILER = "No working C++ compiler"
 # Each with the end of the sentence "the simulated device ...".
 SIM_LIMITS = {
     r"'(Sparse|SparseCsr|Quantized|Nested\w+)Lazy'|new_compressed_tensor": "has dense tensors only",
-    r"with arguments from the 'CPU' backend": "cannot run an operator that has no CPU kernel",
+    r"quantized tensors are not simulated|'QuantizedCUDA'": "has no quantized tensors",
+    r"with arguments from the 'CPU' backend"
+    r"|'aten::(?!slow_conv)\S+' with arguments from the 'CUDA' backend": (
+        "cannot run an operator that has no CPU kernel"
+    ),
     r"not implemented for '(Half|BFloat16|ComplexHalf)'|Unsupported dtype (Half|BFloat16)": (
         "lacks half precision for an operator whose CPU kernel does"
     ),
-    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers|be a CUDA tensor": (
-        "cannot run code that asks for CUDA itself"
+    r"(?i)not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers|driver version is"
+    r"|libcuda\.so|NVML|without ATen_cuda|dummy base class|torch\._C' has no attribute '_cu(da|dnn)"
+    r"|device_allocator INTERNAL|device_ready_queues_|Allocator not initialized for device": (
+        "cannot run code that calls CUDA's driver or libraries itself"
     ),
     r"Cannot access accelerator device": "has no pinned memory",
     r"resize_: got unexpected device type lazy": "cannot resize a storage",
     r"invalid type: 'torch\.lazy\.": "has no legacy tensor types",
 }
+
+NEEDS_CUDA_TYPE = "be a CUDA tensor"
 
 NON_LEAF_GRAD_WARNING = "The .grad attribute of a Tensor that is not"
 EMPTY_TRACE_WARNING = r"Error detected in \S+ (No forward|Traceback .*:\s*\(Trig)"

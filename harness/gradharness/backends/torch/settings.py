@@ -172,16 +172,16 @@ _CUDNN_READS_FALSE = SharedPatch(
 
 
 @contextmanager
-def controlled(seed: int, device: Any) -> Iterator[None]:
+def controlled(seed: int, *, on_gpu: bool) -> Iterator[None]:
     """Seed torch, turn gradients on, and turn TF32 and anomaly mode off inside the block."""
-    if device.type == "cuda":
+    if on_gpu:
         torch.cuda.init()  # which makes its generators
     saved, rewind = {setting: setting.get() for setting in _SETTINGS}, saved_random_state()
     try:
         for generator in _generators():  # `torch.manual_seed` would import the compiler.
             generator.manual_seed(seed % 2**64)
         anomaly_mode.set((False, True))  # It would raise for a NaN that the checks should judge.
-        _use_full_precision(device)
+        _use_full_precision(on_gpu)
         with (
             _IMPORTED.written_into(saved),
             _CUDNN_READS_FALSE if _CUDNN.get() is None else nullcontext(),
@@ -196,15 +196,15 @@ def controlled(seed: int, device: Any) -> Iterator[None]:
                 setting.set(value)
 
 
-def _use_full_precision(device: Any) -> None:
+def _use_full_precision(on_gpu: bool) -> None:
     # The older switches must agree with the newer ones, or code that reads them would raise.
     if _MATMUL.get() != "highest":
         _MATMUL.set("highest")
-    if device.type == "cuda":
+    if on_gpu:
         _ON_GPU[0].set("ieee")
         if _CUDNN.get():  # Its nodes store "tf32" themselves, which can be restored.
             _CUDNN.set(False)
-    for node in _ON_HOST + _ON_GPU if device.type == "cuda" else _ON_HOST:
+    for node in _ON_HOST + _ON_GPU if on_gpu else _ON_HOST:
         if node.get() not in ("none", "ieee"):
             node.set("ieee")
 
@@ -216,4 +216,4 @@ def saved_random_state() -> Callable[[], object]:
 
 
 def _generators() -> list[Any]:
-    return [torch.default_generator, *torch.cuda.default_generators]  # `sim` draws on the CPU.
+    return [torch.default_generator, *torch.cuda.default_generators]  # `lazy` uses the CPU's.

@@ -16,12 +16,14 @@ from gradharness.hooking.patching import SharedPatch, patched
 on_cotangents = SharedPatch(rules.patches)  # enough to see a rule write to its cotangent
 on_rules = SharedPatch(lambda: [*origins.patches(), on_cotangents])
 # The simulated device is watched beside a GPU too: the user may have put tensors on either.
-_on_tensors = SharedPatch(lambda: [*elements.patches(), *kernels.patches(), sim.autocast_queries])
+_on_tensors = SharedPatch(lambda: [*elements.patches(), *kernels.patches()])
 
 
 @contextmanager
 def on_device(device: Any) -> Iterator[None]:
     with on_rules, _on_tensors, ExitStack() as stack:
+        if sim.is_simulated(device):
+            stack.enter_context(sim.simulating())
         if device.type == "cuda":
             stack.enter_context(kernels.overriding("CUDA"))
             stack.enter_context(patched(*_private.PREPARE_PROFILER, _ending_audit_first))

@@ -12,6 +12,7 @@ import torch
 from gradharness.backends.protocol import Canary
 from gradharness.backends.torch import _private, hooks, sim
 from gradharness.backends.torch.hooks import elements, kernels, origins, rules
+from gradharness.backends.torch.sim.lazy.questions import no_autocast
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import Recorder, isolated
@@ -26,8 +27,10 @@ def canaries(device: Any) -> Iterator[Canary]:
     if device.type != "cpu":
         yield _canary("single elements", _elements(device))
         yield _canary("reads and copies", _reads(device))
-    if device == sim.DEVICE:
+    if device.type == "lazy":
         yield _canary("autocast", _autocast())
+    elif sim.is_simulated(device):
+        yield _canary("torch.cuda", _simulated_cuda())
 
 
 def _canary(name: str, trips: Iterator[bool]) -> Canary:
@@ -132,13 +135,26 @@ def _reads(device: Any) -> Iterator[bool]:
 
 
 def _autocast() -> Iterator[bool]:
-    yield torch.get_autocast_dtype(sim.DEVICE.type) == torch.get_autocast_dtype("cuda")
-    yield not torch.is_autocast_enabled(sim.DEVICE.type)
+    yield torch.get_autocast_dtype("lazy") == torch.get_autocast_dtype("cuda")
+    yield not torch.is_autocast_enabled("lazy")
     context = torch.autocast("cuda", enabled=False)  # Enabling it would warn of the missing GPU.
     yield not context.requested_by_user
     context.requested_by_user = True
     try:
-        with sim.within_limits(), context:
+        with no_autocast, context:
             yield False
     except Unsupported:
         yield True
+
+
+def _simulated_cuda() -> Iterator[bool]:
+    yield torch.cuda.is_available() and torch.accelerator.is_available()
+    with torch.cuda.device(1), torch.cuda.stream(stream := torch.cuda.Stream()):
+        yield torch.cuda.current_stream() == stream != torch.cuda.default_stream()
+        x = torch.ones(1, 1, device="cuda", dtype=torch.float32)
+        yield x.device.index == torch.cuda.current_device() == 1
+        yield torch.cuda.memory_allocated() > 0
+    context = torch.autocast("cuda", torch.bfloat16, enabled=False)
+    context.requested_by_user = True  # as if it had been made while torch saw no GPU
+    with context:
+        yield (x @ x).dtype == torch.bfloat16

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import array_api_compat.torch
 import torch
 
-from gradharness.backends.torch import _private, sim
+from gradharness.backends.torch import _private
 from gradharness.backends.torch.hooks.origins import current_phase
+from gradharness.backends.torch.sim.memory import LAZY
 from gradharness.core.source_lines import site_among
 from gradharness.core.trees import Array
 from gradharness.hooking.cpython import Function, Interception, clear_sequence_slots
@@ -89,7 +90,7 @@ def _writing(method: Function) -> Function:
     @functools.wraps(method)
     @_private.untraced
     def setitem(tensor: Array, index: Any, value: Any) -> None:
-        if tensor.device == sim.DEVICE and isinstance(value, int | float | complex):
+        if tensor.device == LAZY and isinstance(value, int | float | complex):
             # torch does this only for CUDA, where it saves `x[mask] = 0` a read.
             value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
         method(tensor, index, value)

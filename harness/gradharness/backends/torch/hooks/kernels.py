@@ -6,7 +6,6 @@ The kernels see every copy. The conversions name it as the user wrote it, and co
 import functools
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from traceback import walk_stack
@@ -14,9 +13,11 @@ from typing import Any
 
 import torch
 
-from gradharness.backends.torch import _private, sim
+from gradharness.backends.torch import _private
 from gradharness.backends.torch.hooks.origins import current_phase, origin_of, responsible
 from gradharness.backends.torch.hooks.transfers import RULES, SILENT_ON_CUDA, Rule, Transfer
+from gradharness.backends.torch.overriding import override
+from gradharness.backends.torch.sim import lazy
 from gradharness.hooking.cpython import Function
 from gradharness.hooking.patching import patched
 from gradharness.hooking.recorder import listeners, quiet, record
@@ -33,7 +34,6 @@ CONVERSIONS = {
     "__format__": "formatting",
     "__repr__": "printing",
 }
-_SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.double, complex: torch.cdouble}
 
 
 class _ThreadState(threading.local):
@@ -49,7 +49,7 @@ def patches() -> Iterator[AbstractContextManager[None]]:
     for name, label in CONVERSIONS.items():
         yield patched(torch.Tensor, name, functools.partial(_converting, label))
     yield patched(torch.TypedStorage, "__reduce__", functools.partial(_converting, "pickling"))
-    yield patched(sim.Kernel, "hooks", lambda _: _kernel_hooks())
+    yield patched(lazy.Kernel, "hooks", lambda _: _kernel_hooks())
 
 
 def _converting(label: str, method: Function) -> Function:
@@ -80,45 +80,24 @@ def _kernel_hooks() -> dict[str, Function]:
 @contextmanager
 def overriding(key: str) -> Iterator[None]:
     """Put the hooks in front of the real kernels for a dispatch key, such as "CUDA"."""
-    # Not `torch.library`, whose bookkeeping would double the cost of entering a guard.
     library = _private.dispatch_library("IMPL", "aten", "")
-    dispatch_key = getattr(_private.DispatchKey, key)
     try:
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
-            for name, hook, tensors in _overridable():
-                original = _private.kernel_for(f"aten::{name}", dispatch_key)
-                library.impl(name, dispatch_key, _override(hook, original, tensors), True)
+        for name, hook in _overridable().items():
+            override(library, name, key, hook)
         yield
     finally:
         library.reset()
 
 
 @functools.cache
-def _overridable() -> list[tuple[str, Function, set[int]]]:
-    """Return each operator's name, its hook and the positions of its tensor arguments."""
-    found = []
-    for name, hook in _kernel_hooks().items():
-        # A composite operator is made of others, which have hooks of their own.
-        if not _private.has_kernel_for(f"aten::{name}", "CompositeImplicitAutograd"):
-            arguments = enumerate(_private.schema_of(_private.operator(name)).arguments)
-            found.append((name, hook, {i for i, a in arguments if str(a.type) == "Tensor"}))
-    return found
-
-
-def _override(hook: Function, original: Any, tensors: set[int]) -> Function:
-    @_private.untraced
-    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A number that torch had wrapped in a tensor reaches Python unwrapped.
-        wrapped = [
-            torch.scalar_tensor(value, dtype=_SCALAR_DTYPES[type(value)], device="cpu")
-            if position in tensors and type(value) in _SCALAR_DTYPES
-            else value
-            for position, value in enumerate(args)
-        ]
-        with _private.DisableTorchFunction():
-            return hook(functools.partial(original.call_boxed, keys), *wrapped, **kwargs)
-
-    return kernel
+def _overridable() -> dict[str, Function]:
+    """Leave out the composite operators: they are made of others, with hooks of their own."""
+    hooks = {f"aten::{name}": hook for name, hook in _kernel_hooks().items()}
+    return {
+        name: hook
+        for name, hook in hooks.items()
+        if not _private.has_kernel_for(name, "CompositeImplicitAutograd")
+    }
 
 
 def _excusing_nan_check(kernel: Callable[[Any], Any], flags: Any) -> Any:

@@ -1,6 +1,7 @@
 """A simulated tensor and the host tensor behind it: two views of the same memory.
 
-The device storage points at a host storage's bytes, and keeps that alive as its attribute `host`.
+A `lazy` storage points at a host storage's bytes, and keeps that alive as its attribute `host`.
+For `cuda` the same is done in C++.
 """
 
 import functools
@@ -11,7 +12,14 @@ import torch
 from gradharness.backends.torch import _private
 from gradharness.core.trees import Array
 
-DEVICE, HOST = torch.device("lazy", 0), torch.device("cpu")
+LAZY, HOST = torch.device("lazy", 0), torch.device("cpu")
+simulated_types = {LAZY.type}
+# Their CPU kernels only change metadata or call other operators, and so serve any device.
+PORTABLE = (
+    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+    *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
+    "is_set_to",
+)
 
 _META_KEY = _private.DispatchKeySet(_private.DispatchKey.Meta)
 CPU_KEY = _private.DispatchKeySet(_private.DispatchKey.CPU)
@@ -21,7 +29,7 @@ _set = _private.redispatcher_of(_private.operator("set_.source_Storage_storage_o
 
 
 def is_simulated(device: Any) -> bool:
-    return str(device).partition(":")[0] == str(DEVICE.type)
+    return str(device).partition(":")[0] in simulated_types
 
 
 def on_host(tensor: Array) -> Array:
@@ -31,15 +39,16 @@ def on_host(tensor: Array) -> Array:
     storage = tensor.untyped_storage()
     try:
         memory = storage.host
-    except AttributeError:  # C++ has made a storage of its own around our pointer.
+    except AttributeError:  # C++ has made this storage.
         memory = _private.storage_from_pointer(storage.data_ptr(), HOST, storage.nbytes())
+        memory.owner = storage
     host = _empty(tensor.dtype).new()
     host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     return _with_flags(host, tensor)
 
 
 def on_device(host: Array, storage: Any = None) -> Array:
-    """Return a simulated tensor over a host tensor's memory, reusing `storage` if it is given."""
+    """Return a `lazy` tensor over a host tensor's memory, reusing `storage` if it is given."""
     tensor = _alias(_META_KEY, _blank(host.dtype, torch.is_inference_mode_enabled()))
     point_at(tensor, host, storage)
     return _with_flags(tensor, host)
@@ -49,7 +58,7 @@ def point_at(tensor: Array, host: Array, storage: Any = None) -> None:
     """Give a simulated tensor the memory, shape and strides of a host tensor."""
     memory = host.untyped_storage()
     if storage is None or storage.nbytes() != memory.nbytes():
-        storage = _private.storage_from_pointer(memory.data_ptr(), DEVICE, memory.nbytes())
+        storage = _private.storage_from_pointer(memory.data_ptr(), LAZY, memory.nbytes())
         storage.host = memory
     _set(CPU_KEY, tensor, storage, host.storage_offset(), host.shape, host.stride())
 
@@ -75,7 +84,7 @@ class _Blank(torch.Tensor):  # type: ignore[misc]
 @functools.cache
 def _blank(dtype: Any, inference: bool) -> Array:
     with torch.inference_mode(inference):
-        return _private.make_wrapper_subclass(_Blank, (0,), dtype=dtype, device=DEVICE)
+        return _private.make_wrapper_subclass(_Blank, (0,), dtype=dtype, device=LAZY)
 
 
 @functools.cache

@@ -8,17 +8,14 @@ import torch
 
 from gradharness.backends.torch import _private
 from gradharness.backends.torch._private import operator
-from gradharness.backends.torch.sim import limits, memory
-from gradharness.backends.torch.sim.memory import CPU_KEY, DEVICE, HOST, on_device, on_host
-from gradharness.backends.torch.sim.strictness import Strictness
+from gradharness.backends.torch.sim import limits, memory, strictness
+from gradharness.backends.torch.sim.lazy.register_device import is_simulated_generator
+from gradharness.backends.torch.sim.memory import CPU_KEY, HOST, LAZY, on_device, on_host
+from gradharness.backends.torch.sim.more_dtypes import MORE_DTYPES
 from gradharness.core.trees import Array
 
-# Their CPU kernels only change metadata or call other operators, and so serve any device.
-_PORTABLE = (
-    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
-    *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
-    *("is_set_to", "select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter"),
-)
+# On `cuda` these have a generic kernel, which torch does not use for `lazy`.
+_SCATTERS = ("select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter")
 # Left to their generic kernels, these would take a branch meant for another kind of device.
 _UNDECOMPOSED = (
     *("convolution", "convolution_backward", "native_layer_norm", "native_group_norm"),
@@ -52,7 +49,12 @@ class Kernel:
         tensors = [(i, a) for i, a in enumerate(schema.arguments) if "Tensor" in str(a.type)]
         self._positions = [i for i, argument in tensors if not argument.kwarg_only]
         self._keywords = [argument.name for _, argument in tensors if argument.kwarg_only]
-        self._strictness = Strictness(op)
+        self._names = [argument.name for argument in schema.arguments]
+        self._no_integers = strictness.refuses_integers(self._name)
+        self._always_strict = self._no_integers or "generator" in self._names
+        self._as_on_cuda = self.run
+        if wrapper := (MORE_DTYPES | strictness.REFUSALS).get(self._name):
+            self._as_on_cuda = functools.partial(wrapper, self.run)
 
     @_private.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,8 +63,8 @@ class Kernel:
             limits.note_other_kernel(self._op)
         with _private.DisableTorchFunction():
             if self.hooks and (hook := self.hooks.get(self._name)):
-                return hook(self.run, *args, **kwargs)
-            return self.run(*args, **kwargs)
+                return hook(self._as_on_cuda, *args, **kwargs)
+            return self._as_on_cuda(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         operands = _Operands()
@@ -74,11 +76,11 @@ class Kernel:
             if name in kwargs:
                 options[name] = operands.to_host(kwargs[name])
         target = kwargs.get("device")
-        leaves_device = target is not None and target.type != DEVICE.type
+        leaves_device = target is not None and target.type != LAZY.type
         if target is not None and not leaves_device:
             options["device"] = HOST
-        if operands.any_on_host or self._strictness.always:
-            self._strictness.enforce(args, kwargs, operands.any_on_host)
+        if operands.any_on_host or self._always_strict:
+            self._refuse_as_cuda_does(dict(zip(self._names, args, strict=False)) | kwargs)
         try:
             if operands.any_number:  # Only the Python binding can wrap a number as torch did.
                 result = self._op.overloadpacket(*host_args, **options)
@@ -88,6 +90,29 @@ class Kernel:
             limits.refuse_if_limit(error)
             raise
         return result if leaves_device else operands.to_device(result, self._writes)
+
+    def _refuse_as_cuda_does(self, given: dict[str, Any]) -> None:
+        name = self._name.partition(".")[0]
+        for argument, value in given.items():
+            for x in value if isinstance(value, list | tuple) else [value]:
+                if (
+                    isinstance(x, torch.Tensor)
+                    and x.is_cpu
+                    and not strictness.may_be_on_host(self._op.name(), argument, x.ndim, x.numel())
+                ):
+                    raise RuntimeError(
+                        "Expected all tensors to be on the same device, but found at least two "
+                        f"devices, {LAZY} and cpu! (`{argument}` of {name} is on cpu)"
+                    )
+        if (generator := given.get("generator")) and not is_simulated_generator(generator):
+            raise RuntimeError("Expected a 'lazy' device type for generator but found 'cpu'")
+        first = given[self._names[0]]
+        if (
+            self._no_integers
+            and first.numel()
+            and not (first.is_floating_point() or first.is_complex())
+        ):
+            raise NotImplementedError(f"{name} is not implemented for {first.dtype} on CUDA")
 
 
 class _Operands:
@@ -154,7 +179,7 @@ def register() -> list[Any]:
     """Register the kernels and return their libraries. They last only while those are kept."""
     library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     fallbacks.fallback(run, "Lazy")
-    for name in _PORTABLE:
+    for name in (*memory.PORTABLE, *_SCATTERS):
         on_cpu = functools.partial(_private.redispatcher_of(operator(name)), CPU_KEY)
         library.impl(name, on_cpu, "Lazy")
     for name in (*_UNDECOMPOSED, *_UNDER_MODES, *_SHORTCUTS):

@@ -11,9 +11,9 @@ import torch
 
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.sim import limits
-from gradharness.backends.torch.sim.memory import DEVICE, is_simulated
+from gradharness.backends.torch.sim.memory import LAZY, is_simulated
 from gradharness.hooking.cpython import Function, Interception, intercept_construction
-from gradharness.hooking.patching import SharedPatch, required
+from gradharness.hooking.patching import required
 
 # By address, since a kernel is handed a new Python object for the same generator.
 _generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -24,9 +24,11 @@ def register() -> None:
     torch.lazy = sys.modules["torch.lazy"] = _device_module()
     torch.serialization.register_package(30, _tag, _restore)
     intercept_construction(torch.Generator, _making_simulated_generators)
-    torch.autocast.__init__ = _accepting_the_device(torch.autocast.__init__)
+    torch.autocast.__init__ = limits.remembering_request(
+        _accepting_the_device(torch.autocast.__init__)
+    )
     fusable = required(*_private.FUSED_DEVICES)
-    setattr(*_private.FUSED_DEVICES, lambda: [*fusable(), DEVICE.type])
+    setattr(*_private.FUSED_DEVICES, lambda: [*fusable(), LAZY.type])
 
 
 def _device_module() -> types.ModuleType:
@@ -49,26 +51,26 @@ def _device_module() -> types.ModuleType:
 
 
 def _tag(storage: Any) -> str | None:
-    return str(DEVICE) if is_simulated(storage.device) else None
+    return str(LAZY) if is_simulated(storage.device) else None
 
 
 def _restore(storage: Any, location: str) -> Any:
     if not is_simulated(location):
         return None
     as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return as_bytes.to(DEVICE).untyped_storage()
+    return as_bytes.to(LAZY).untyped_storage()
 
 
 class _SimulatedGenerator(torch.Generator):  # type: ignore[misc]
     """A CPU generator that reports the simulated device."""
 
-    device = DEVICE
+    device = LAZY
 
     def __init__(self) -> None:
         _generators[_private.address_of(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return torch.Generator, (DEVICE,), super().__reduce__()[2]
+        return torch.Generator, (LAZY,), super().__reduce__()[2]
 
     def clone_state(self) -> Any:
         return _SimulatedGenerator().set_state(self.get_state())
@@ -95,12 +97,11 @@ def _accepting_the_device(initialise: Function) -> Function:
     def run(
         self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any
     ) -> None:
-        if device_type == DEVICE.type:
+        if device_type == LAZY.type:
             if enabled:
                 limits.refuse("has no autocast")
             device_type = "cpu"
         initialise(self, device_type, dtype, enabled, *args, **kw)
-        self.requested_by_user = enabled  # Without a GPU, torch overwrites its own flag.
 
     return run
 
@@ -110,13 +111,12 @@ def _answering_as_cuda(query: Function) -> Function:
 
     @_private.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        return query("cuda") if DEVICE.type in (*args, *kwargs.values()) else query(*args, **kwargs)
+        return query("cuda") if LAZY.type in (*args, *kwargs.values()) else query(*args, **kwargs)
 
     return run
 
 
-_QUERIES = [
+AUTOCAST_QUERIES = [
     Interception(query, _answering_as_cuda)
     for query in (torch.is_autocast_enabled, torch.get_autocast_dtype)
 ]
-autocast_queries = SharedPatch(lambda: _QUERIES)
