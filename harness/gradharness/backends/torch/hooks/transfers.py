@@ -85,6 +85,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("nonzero", "nonzero.out"), _reads("nonzero()")),
     **dict.fromkeys(("masked_select", "masked_select.out"), _reads("masked_select()")),
     **dict.fromkeys(("_unique", "_unique2", "unique_dim"), _reads("unique()", _not_empty)),
+    **dict.fromkeys(
+        ("_to_sparse", "_to_sparse.sparse_dim", "_to_sparse_csr", "_to_sparse_csc"),
+        _reads("making a tensor sparse"),
+    ),
     "unique_consecutive": _reads("unique_consecutive()", _not_empty),
     "bincount": _reads("bincount()", _not_empty),
     "repeat_interleave.Tensor": _reads(

@@ -288,7 +288,11 @@ def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
     if device is None or torch.device(device).type != "cuda":
         return _private.StorageBase.__new__(cls, *args, **kwargs)
-    return _as_bytes(cls(*args)).to(device).untyped_storage()
+    host = _as_bytes(cls(*args))
+    has_data = args and not isinstance(args[0], int)
+    return (
+        host.to(device) if has_data else torch.empty_like(host, device=device)
+    ).untyped_storage()
 
 
 def _resize_storage(storage: Any, size: int) -> Any:
