@@ -17,6 +17,7 @@ from gradharness.api.check_options import (
     with_respect_to,
 )
 from gradharness.api.hints import notes_on_failure, notes_on_fixed_values
+from gradharness.api.ranks import lacks_devices, read_ranks, with_devices_for_its_mesh
 from gradharness.api.scalars import with_scalars_checked
 from gradharness.api.session import concluded
 from gradharness.backends import backend_for, backend_named
@@ -29,6 +30,7 @@ from gradharness.core.source_lines import Site, user_site
 from gradharness.hooking.recorder import quiet
 from gradharness.report.text import explain
 from gradharness.run.capture import capture, lacking_requires_grad
+from gradharness.run.distributed import distributed
 from gradharness.run.problem import Policy, Problem
 
 _NOT_THE_USERS = "This is a fault in gradharness, not in the code under test."
@@ -53,6 +55,9 @@ def check(
     allow: Mapping[str, int | Literal["any"]] | Literal["any"] | None = None,
     tolerance: Mapping[str, float] | None = None,
     seed: int = 0,
+    ranks: int | Mapping[str, int] | None = None,
+    placements: Mapping[str, object] | None = None,
+    axis_type: str = "auto",
 ) -> Result:
     """Check the value and the gradient of `f(*args, **kwargs)`, with the device guards on.
 
@@ -73,6 +78,9 @@ def check(
         allow: how many events a guard lets pass, or "any".
         tolerance: "rtol" and "atol", in place of those derived from the dtype.
         seed: for f's random numbers and for the check's own.
+        ranks: how many ranks or devices f runs on, or the size of each named axis of their mesh.
+        placements: for arrays and "output", by name: "replicate", "shard(axis)" or "partial".
+        axis_type: of the JAX mesh that `ranks` names, "auto" or "explicit".
     """
     __tracebackhide__ = True
     with one_at_a_time:
@@ -80,13 +88,16 @@ def check(
         try:
             asked = read_checks(checks)
             policy = read_policy(asked, skip, allow, tolerance, seed)
-            call, problem = pose(
-                f, args, kwargs, policy, device, backend, reference, wrt, host, domain
-            )
+            options = backend, reference, wrt, host, domain
+            call, problem = pose(f, args, kwargs, policy, device, *options)
+            mesh = read_ranks(ranks, placements, axis_type, call.backend)
+            if device == "auto" and lacks_devices(call, mesh):
+                call, problem = pose(f, args, kwargs, policy, "sim", *options)
+            problem = distributed(problem, mesh) if mesh else problem
         except (TypeError, ValueError) as error:
             raise error.with_traceback(None) from None
 
-        result = run_checks(problem)
+        problem, result = with_devices_for_its_mesh(run_checks, problem)
         remarks = [*result.remarks, *notes_on_failure(result, call, args)]
         if wrt is None:
             result = with_scalars_checked(result, problem, call, args, kwargs, site)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -83,6 +83,10 @@ class Backend(ABC):
 
     def view_of(self, array: Array) -> View:
         return PLAIN_VIEW
+
+    def sharding_of(self, array: Array) -> Hashable:
+        """Return how the array is spread over a mesh of devices, in terms that `put` takes."""
+        return None
 
     def is_frozen(self, array: Array) -> bool:
         """Whether this is a parameter that has been excluded from training."""
@@ -169,6 +173,10 @@ class Backend(ABC):
 
         `wide` says that the block uses 64-bit arrays.
         """
+
+    def on_mesh(self, leaves: Sequence[Leaf]) -> AbstractContextManager[None]:
+        """Return the context in which to `put` and use leaves that have a `sharding`."""
+        return nullcontext()
 
     @abstractmethod
     def hooks(self) -> AbstractContextManager[None]:

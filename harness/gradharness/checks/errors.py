@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from gradharness.backends.distributed import RanksDisagree
 from gradharness.core.dependencies import related_in_traceback
 from gradharness.core.findings import fault_of, finding, located
 from gradharness.core.names import CheckName
@@ -23,7 +24,7 @@ def raised(check: CheckName, trial: Trial) -> Iterator[Finding]:
 
 
 def _check_for(failure: RunFailed, trial: Trial) -> CheckName | None:
-    check: CheckName = "error"
+    check: CheckName = "sharding" if isinstance(failure.error, RanksDisagree) else "error"
     if trial.backend.device != "cpu":
         check = trial.backend.classify(failure.error) or check
     # A rule's bad cotangent makes the engine raise; the finding against the rule says it better.

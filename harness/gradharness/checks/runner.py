@@ -16,6 +16,7 @@ from gradharness.checks.guarded.mutation import mutation
 from gradharness.checks.guarded.recorded import as_rules_returned, gradient_space, guard_events
 from gradharness.checks.guarded.scaling import scaling
 from gradharness.checks.numeric_trial import NumericTrial
+from gradharness.checks.sharding import sharding
 from gradharness.core.errors import Unsupported
 from gradharness.core.names import CHECK_NAMES, OPT_IN, CheckName
 from gradharness.core.results import (
@@ -49,6 +50,7 @@ CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
     "mutation": mutation,
     "layout": variants.layout,
     "repeatable": variants.repeatable,
+    "sharding": sharding,
     "forward_mode": forward_mode,
     "second_order": second_order,
     "compiled": partial(variants.check_variants, "compiled"),

@@ -1,7 +1,7 @@
 """An array argument, independent of any backend: its values, dtype, place and memory layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -38,6 +38,7 @@ class Leaf:
     bounds: tuple[float, float] | None = None
     state: bool = False  # a module's buffer, which the forward pass may update
     view: View = PLAIN_VIEW
+    sharding: Hashable = None  # over a mesh of devices, in the backend's own terms
 
     def holding(self, values: npt.ArrayLike) -> Self:
         return replace(self, value=round_to(values, self.dtype))

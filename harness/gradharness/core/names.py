@@ -29,6 +29,7 @@ CheckName: TypeAlias = Literal[
     "mutation",
     "layout",
     "repeatable",
+    "sharding",
     OptInName,
 ]
 

@@ -102,6 +102,10 @@ ADVICE: dict[CheckName | Literal["harness"], Advice] = {
         "is written, or threads race",
         "initialise every buffer, keep state in the arguments, and draw from the seeded generator",
     ),
+    "sharding": Advice(
+        "a collective is missing, doubled or over the wrong group, or a placement is misstated",
+        "sum a replicated input's gradient over the ranks once, and state what each rank returns",
+    ),
     "forward_mode": Advice(
         "the forward-mode rule is not the derivative of the forward pass",
         "mend the JVP rule, which is written apart from the backward rule",

@@ -26,6 +26,7 @@ def _leaf(backend: Backend, path: str, array: Array, *, state: bool) -> Leaf:
         grad=is_inexact(dtype) and not state and not backend.is_frozen(array),
         state=state,
         view=backend.view_of(array),
+        sharding=fetched.sharding,
     )
 
 

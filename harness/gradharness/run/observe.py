@@ -1,7 +1,7 @@
 """Running a function once on its backend, and copying the results to the host."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import compress
@@ -14,7 +14,7 @@ from gradharness.backends.protocol import Arrays, Backend, Connection, FlatFunct
 from gradharness.core.dtypes import WIDE, HostArray, is_inexact, round_to
 from gradharness.core.errors import HarnessError, Unsupported
 from gradharness.core.leaves import Leaf
-from gradharness.core.names import Phase
+from gradharness.core.names import Phase, Place
 from gradharness.core.results import ArrayInfo, Remark
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import Recorder, quiet, report_rule
@@ -44,11 +44,13 @@ class Fetched:
     path: str
     info: ArrayInfo
     value: HostArray
+    sharding: Hashable = None
 
     def as_leaf(self, values: HostArray) -> Leaf:
         """Return a leaf of these values, with this array's path, dtype and place."""
         value, on_host = round_to(values, self.info.dtype), self.info.device == "cpu"
-        return Leaf(self.path, value, self.info.dtype, "host" if on_host else "device")
+        place: Place = "host" if on_host else "device"
+        return Leaf(self.path, value, self.info.dtype, place, sharding=self.sharding)
 
 
 # Given the inexact outputs, a cotangent for each; None leaves that output unused.
@@ -103,6 +105,7 @@ def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[
         using(backend),
         seeded(seed),
         backend.evaluating(seed, wide=wide),
+        backend.on_mesh(leaves),
         np.errstate(all="ignore"),
     ):
         with quiet():
@@ -126,7 +129,7 @@ def seeded(seed: int) -> Iterator[None]:
 def fetch(backend: Backend, path: str, array: Array) -> Fetched:
     with quiet():
         value = backend.fetch(array)  # first, since it says best why an array is unfit
-        return Fetched(path, backend.describe(array), value)
+        return Fetched(path, backend.describe(array), value, backend.sharding_of(array))
 
 
 def with_fixed_leaves(

@@ -10,6 +10,7 @@ from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName, GuardName, OptInName
+from gradharness.core.ranks import Ranks
 from gradharness.core.source_lines import Site
 from gradharness.core.trees import Flat, flatten
 from gradharness.oracle.thresholds import Tolerance
@@ -94,3 +95,5 @@ class Problem:
     # The dims that the code must not loop over, with the sizes that each may take.
     dims: Mapping[str, range] = field(default_factory=dict)
     resized: Callable[[str, int], "Problem"] | None = None  # with one dim at another size
+    ranks: Ranks | None = None  # those that the user stated, if the subject runs on several
+    on_ranks: Callable[[Ranks], "Problem"] | None = None  # the same problem on other ranks

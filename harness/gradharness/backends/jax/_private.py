@@ -49,6 +49,12 @@ RULE_TABLES = (*JVP_TABLES, "primitive_transposes", "fancy_transposes")
 # Errors that have no class of their own.
 TRACED_SIZE = re.compile(r"(Shapes|[Ss]lice \w+) must (be|have) .*(concrete|static).*Trace[rd]")
 MIXED_DEVICES = re.compile("incompatible devices")
+MESH_ELSEWHERE = re.compile(
+    r"incompatible devices.*(shard_map|pmap|sharding|mesh|reshard|device_put)", re.DOTALL
+)
+TOO_FEW_DEVICES = re.compile(  # from `make_mesh`, and from `pmap` when it has one device
+    r"product of mesh_shape \(([0-9, ]+)\)|to squeeze out .* shape=\(([0-9]+),.*dimensions=\(0,\)"
+)
 NO_FORWARD_MODE = re.compile(r"forward-mode autodiff \(jvp\) to a custom_vjp")
 UNKNOWN_OPTION = re.compile(r"compile option: '(\w+)'")
 

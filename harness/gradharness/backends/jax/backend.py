@@ -6,7 +6,7 @@ are imported where they are used.
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradharness.backends.jax import _private, autodiff, counting, settings, stack_frames
+from gradharness.backends.jax import _private, autodiff, counting, meshes, settings, stack_frames
 from gradharness.backends.jax.containers import Containers
 from gradharness.backends.jax.devices import concrete, is_numpy, pair_for
 from gradharness.backends.protocol import (
@@ -48,6 +48,7 @@ class JaxBackend(Containers, Backend):
     mutable = False
     jvp, custom_vjp = staticmethod(autodiff.jvp), staticmethod(autodiff.custom_vjp)
     count_operations = staticmethod(counting.count_operations)
+    on_mesh = staticmethod(meshes.on_mesh)
     default_mode = staticmethod(settings.default_mode)
 
     def __init__(self, device: Device) -> None:
@@ -71,13 +72,18 @@ class JaxBackend(Containers, Backend):
     def view_of(self, array: Array) -> View:
         return View(weak=getattr(array, "weak_type", False))
 
+    def sharding_of(self, array: Array) -> Hashable:
+        return meshes.spread_of(array) if _private.IS_SUPPORTED else None
+
     def put(self, leaf: Leaf) -> Array:
         # Copied first, because a CPU client would share aligned memory with NumPy.
         values = np.array(leaf.value, dtype=jnp.dtype(leaf.dtype))
         if not _private.IS_SUPPORTED:
             return jax.device_put(values, self._pair.at(leaf.place))
-        from gradharness.backends.jax.own_copies import upload
+        from gradharness.backends.jax.own_copies import upload, upload_to_mesh
 
+        if (leaf.place == "device" or self.device == "cpu") and meshes.is_in_use():
+            return upload_to_mesh(values, leaf.sharding, weak=leaf.view.weak)
         return upload(values, self._pair.at(leaf.place), weak=leaf.view.weak)
 
     def fetch(self, array: Array) -> HostArray:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradharness.backends.jax import _private, sim
+from gradharness.backends.jax import _private, meshes, sim
 from gradharness.backends.jax.cufft_race_workaround import await_blocking_copies
 from gradharness.core.names import Device, Place
 from gradharness.core.results import ArrayInfo
@@ -42,9 +42,14 @@ class DevicePair:
         if not isinstance(value, jax.Array):
             return ArrayInfo(shape, dtype, None if value is None else "cpu")
         name = _device_name(value.sharding, self.device != "cpu")
-        if name == "cpu" and self.device != "cpu" and sim.would_be_on_gpu(value):
+        if name == "cpu" and self.device != "cpu" and self._is_simulated(value):
             name = "sim"
         return ArrayInfo(shape, dtype, name, _private.is_committed(value))
+
+    def _is_simulated(self, array: Array) -> bool:
+        if self.device == "sim" and meshes.stands_for_gpus(array.sharding, self.host):
+            return True
+        return sim.would_be_on_gpu(array)
 
 
 _dtype_name: Callable[[Any], str] = functools.cache(str)

@@ -36,6 +36,13 @@ def upload(values: HostArray, device: Any, *, weak: bool = False) -> Array:
         return _private.xla_client.batched_device_put(aval, sharding, [values], [device], True)
 
 
+def upload_to_mesh(values: HostArray, spread: Any, *, weak: bool = False) -> Array:
+    """Shard the values as `spread` says, or else leave them free to follow whatever mesh f uses."""
+    sharding = spread.with_axes(values.ndim) if spread and spread.named else None
+    with quiet(), jax.transfer_guard("allow"):
+        return jax.device_put(values.item() if weak and not values.ndim else values, sharding)
+
+
 def _copy(array: Array, *, to: Any, back: Any) -> Array:
     with quiet(), jax.transfer_guard("allow"):
         return jax.device_put(array, to)

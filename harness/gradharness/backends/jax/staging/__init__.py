@@ -15,13 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradharness.backends.jax import autodiff
+from gradharness.backends.jax import autodiff, meshes
 from gradharness.backends.jax.devices import DevicePair
-from gradharness.backends.jax.own_copies import upload
+from gradharness.backends.jax.own_copies import upload, upload_to_mesh
 from gradharness.backends.jax.staging.compiling import SMALL
 from gradharness.backends.jax.staging.tracing import faithful_trace, or_else_eagerly
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Partial, Pullback
-from gradharness.hooking.recorder import listeners
+from gradharness.core.trees import Array
+from gradharness.hooking.recorder import listeners, quiet
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class _BothPasses:
         return outputs
 
     def backward(self, arrays: Arrays, cotangents: Cotangents) -> Cotangents:
+        if meshes.is_in_use():  # XLA chose the layouts of the outputs, and so of these.
+            with quiet(), jax.transfer_guard("allow"):
+                cotangents = jax.device_put(list(cotangents), self.program.input_shardings[0][1])
         gradients: Cotangents = self.program(list(arrays), list(cotangents))[1]
         return gradients
 
@@ -88,13 +92,16 @@ class Staged(autodiff.Differentiable):
 
     def _is_on_device(self, array: Any) -> bool:
         plain = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+        if plain and meshes.is_in_use():
+            return self._pair.device == "cpu" or self._pair.place_of(array) == "device"
         return plain and array.device == self._pair.accelerator
 
     def _programs_for(self, arrays: Arrays) -> _Programs | None:
         if not all(map(self._is_on_device, arrays)):
             return None
         settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
-        return self._programs.setdefault((*map(jax.typeof, arrays), *settings), _Programs())
+        key = *map(jax.typeof, arrays), *settings, *meshes.in_use()
+        return self._programs.setdefault(key, _Programs())
 
     def _forward(self, programs: _Programs, arrays: Arrays) -> FlatFunction:
         both = next(filter(None, programs.both.values()), None)
@@ -117,10 +124,8 @@ class Staged(autodiff.Differentiable):
         if forward is None:
             return None
         ones = [
-            upload(np.ones(y.shape, y.dtype), self._pair.accelerator)
-            if jnp.issubdtype(y.dtype, jnp.inexact)
-            else None
-            for y in forward.out_info
+            self._ones(y) if jnp.issubdtype(y.dtype, jnp.inexact) else None
+            for y in forward.jaxpr.out_avals
         ]
 
         def both_passes(arrays: Arrays, cotangents: Cotangents) -> Any:
@@ -129,6 +134,12 @@ class Staged(autodiff.Differentiable):
 
         program = self._program(both_passes, arrays, ones)
         return None if program is None else _BothPasses(program, ones)
+
+    def _ones(self, like: Any) -> Array:
+        values = np.ones(like.shape, like.dtype)
+        if not meshes.is_in_use():
+            return upload(values, self._pair.accelerator)
+        return upload_to_mesh(values, meshes.spread_of_type(like))
 
     def _program(self, function: Callable[..., Any], *args: Any) -> Any:
         if (traced := faithful_trace(self._pair, function, *args)) is not None:
