@@ -3,13 +3,11 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from importlib import import_module
 from numbers import Integral
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 from gradharness.api.call_arrays import Call
-from gradharness.backends import get_backend
 from gradharness.backends.distributed import DISTRIBUTED
 from gradharness.backends.protocol import Backend
 from gradharness.core.errors import Unsupported
@@ -29,7 +27,7 @@ def read_ranks(
         return None
     if backend.name not in DISTRIBUTED:
         raise ValueError(f"ranks needs torch or JAX arrays, and these are {backend.name}'s")
-    mesh = dict(ranks) if isinstance(ranks, Mapping) else {UNNAMED: ranks}
+    mesh: dict[str, Any] = dict(ranks) if isinstance(ranks, Mapping) else {UNNAMED: ranks}
     if not mesh or not all(isinstance(name, str) and _is_size(n) for name, n in mesh.items()):
         raise ValueError(
             f'ranks is 1 or more, or a size for each axis, as in {{"dp": 2, "tp": 2}}: {ranks!r}'
@@ -69,30 +67,32 @@ def _refuse_inside_a_job(backend: Backend, *, has_ranks: bool) -> None:
         )
 
 
-def on_enough_devices(call: Call, ranks: Ranks | None, device: object) -> Call:
-    """Under "auto", leave a real GPU for simulated ones if JAX has too few for the mesh."""
-    if (call.backend.name, call.backend.device, device) != ("jax", "cuda", "auto"):
-        return call
+def lacks_devices(call: Call, ranks: Ranks | None) -> bool:
+    """Return whether JAX is on a real GPU, but the mesh is on CPUs or needs more GPUs."""
+    if (call.backend.name, call.backend.device) != ("jax", "cuda"):
+        return False
     spread = [a.devices() for a in call.arrays.arrays if call.backend.sharding_of(a)]
     on_cpus = any(each.platform == "cpu" for devices in spread for each in devices)
-    too_few = ranks is not None and ranks.count > sys.modules["jax"].local_device_count()
-    return replace(call, backend=get_backend("jax", "sim")) if on_cpus or too_few else call
+    return on_cpus or (ranks is not None and ranks.count > sys.modules["jax"].local_device_count())
 
 
-def with_devices_for_its_mesh(run: Callable[[Problem], Result], problem: Problem) -> Result:
-    """Run a problem. If f turns out to use a JAX mesh of its own, run it on that many devices.
+def with_devices_for_its_mesh(
+    run: Callable[[Problem], Result], problem: Problem
+) -> tuple[Problem, Result]:
+    """Run a problem. If f turns out to use a JAX mesh of its own, pose it on that many devices.
 
     Arguments are otherwise committed to the one accelerator, which shows host arrays among them.
     """
     result = run(problem)
     if problem.subject.backend.name != "jax" or problem.ranks or result.outcome != "failed":
-        return result
-    devices_needed = import_module("gradharness.backends.jax.distributed").devices_needed
+        return problem, result
+    devices_needed = import_module("gradharness.backends.jax.meshes").devices_needed
     counts = (devices_needed(found.message) for found in result.findings if found.exception)
     if (count := next(filter(None, counts), None)) is None or count > MOST_RANKS:
-        return result
+        return problem, result
     try:
-        return run(distributed(problem, Ranks({UNNAMED: count})))
+        problem = distributed(problem, Ranks({UNNAMED: count}))
     except Unsupported as limit:
         reason = f'{limit}: device="sim" has as many as it needs'
-        return Result(backend="jax", device=result.device, outcome="skipped", reason=reason)
+        return problem, Result(backend="jax", device="cuda", outcome="skipped", reason=reason)
+    return problem, run(problem)

@@ -42,7 +42,8 @@ def as_finding(check: CheckName, failure: RunFailed, trial: Trial) -> Finding:
     message = str(failure).strip()
     if len(message) > _MESSAGE_LIMIT:
         message = message[:_MESSAGE_LIMIT] + " ..."
-    site = raising_site(failure.error) or trial.problem.subject.site
+    stated = failure.error.site if isinstance(failure.error, RanksDisagree) else None
+    site = stated or raising_site(failure.error) or trial.problem.subject.site
     return finding(
         check,
         failure.phase,

@@ -61,9 +61,9 @@ _reused: ContextVar[dict[Node, Any] | None] = ContextVar("reused", default=None)
 
 
 @contextlib.contextmanager
-def reusing_modules() -> Iterator[Collection[Node]]:
+def reusing_modules(built: dict[Node, Any] | None = None) -> Iterator[Collection[Node]]:
     """Rebuild each module only once inside the block. Yield the modules rebuilt so far."""
-    built: dict[Node, Any] = {}
+    built = {} if built is None else built
     token = _reused.set(built)
     try:
         yield built

@@ -49,6 +49,7 @@ RULE_TABLES = (*JVP_TABLES, "primitive_transposes", "fancy_transposes")
 # Errors that have no class of their own.
 TRACED_SIZE = re.compile(r"(Shapes|[Ss]lice \w+) must (be|have) .*(concrete|static).*Trace[rd]")
 MIXED_DEVICES = re.compile("incompatible devices")
+REFUSED_TRANSFER = re.compile(r"Disallowed (\w+-to-\w+) transfer")
 MESH_ELSEWHERE = re.compile(
     r"incompatible devices.*(shard_map|pmap|sharding|mesh|reshard|device_put)", re.DOTALL
 )

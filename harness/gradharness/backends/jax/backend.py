@@ -166,6 +166,8 @@ class JaxBackend(Containers, Backend):
     def classify(self, error: BaseException) -> Literal["device", "host_read"] | None:
         if isinstance(error, _REFUSED_READS) or _private.TRACED_SIZE.search(str(error)):
             return "host_read"
+        if refused := _private.REFUSED_TRANSFER.search(str(error)):  # by the user's own guard
+            return "host_read" if refused[1] == "device-to-host" else "device"
         if isinstance(error, ValueError) and _private.MIXED_DEVICES.search(str(error)):
             return "device"
         return None

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from gradharness.backends.distributed import Call, Parts, RankLog
-from gradharness.backends.jax import _private, collectives, meshes
+from gradharness.backends.jax import collectives, meshes
 from gradharness.backends.jax.devices import devices_on
 from gradharness.backends.jax.meshes import Spread
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
@@ -103,15 +103,6 @@ def on_one_device(call: Call) -> Call:
 def _moved(array: Array, sharding: Any) -> Array:
     move = jax.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
     return move(array, sharding)
-
-
-def devices_needed(message: str) -> int | None:
-    """Return how many devices f wants for a mesh of its own, going by JAX's error."""
-    if _private.MESH_ELSEWHERE.search(message):
-        return len(jax.devices())
-    if found := _private.TOO_FEW_DEVICES.search(message):
-        return math.prod(int(size) for size in found[found.lastindex or 0].split(",") if size)
-    return None
 
 
 def logged(

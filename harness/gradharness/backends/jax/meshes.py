@@ -1,6 +1,7 @@
 """Several devices: real ones if the process has enough, and otherwise simulated ones."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -32,6 +33,8 @@ class Spread:
 
 
 _in_use: ContextVar[tuple[Spread, ...]] = ContextVar("in_use", default=())
+# Part of the key of every cache in JAX, since a trace, or `pmap`, may have asked for the devices.
+_LISTED: Any = jax.make_user_context(()) if _private.IS_SUPPORTED else None
 
 
 @functools.cache
@@ -76,6 +79,17 @@ def is_in_use() -> bool:
     return bool(_in_use.get()) or not jax.sharding.get_abstract_mesh().empty
 
 
+def devices_needed(message: str) -> int | None:
+    """Return how many devices f wants for a mesh of its own, going by JAX's error."""
+    if not _private.IS_SUPPORTED:
+        return None
+    if _private.MESH_ELSEWHERE.search(message):
+        return len(jax.devices())
+    if found := _private.TOO_FEW_DEVICES.search(message):
+        return math.prod(int(size) for size in found[found.lastindex or 0].split(",") if size)
+    return None
+
+
 def replicated(mesh: Any) -> Any:
     return NamedSharding(mesh, PartitionSpec())
 
@@ -86,15 +100,16 @@ def on_mesh(leaves: Sequence[Leaf]) -> Iterator[None]:
     spreads = tuple(leaf.sharding for leaf in leaves if isinstance(leaf.sharding, Spread))
     with ExitStack() as stack:
         stack.callback(_in_use.reset, _in_use.set(spreads))
-        if any(spread.listed for spread in spreads):
+        if listed := next((spread.listed for spread in spreads if spread.listed), ()):
             stack.enter_context(_listing)
+            stack.enter_context(_LISTED(listed))
         if mesh := next((spread.current for spread in spreads if spread.current), None):
             stack.enter_context(jax.set_mesh(mesh))
         yield
 
 
 def _listed(call: _private.Call, backend: Any) -> Any:
-    listed = next((spread.listed for spread in _in_use.get() if spread.listed), ())
+    listed = _LISTED.value
     return list(listed) if listed and backend in (None, listed[0].client) else call()
 
 

@@ -17,9 +17,10 @@ from gradharness.checks.sharding.patterns import Suspect
 from gradharness.checks.sharding.replicas import other_replicas, whole
 from gradharness.core.errors import Unsupported
 from gradharness.core.findings import finding, introduced
+from gradharness.core.leaves import Leaf
 from gradharness.core.results import Finding, Remark, Report
 from gradharness.oracle.comparison import identical, same_shapes
-from gradharness.run.observe import RunFailed, with_fixed_leaves
+from gradharness.run.observe import Fetched, RunFailed, with_fixed_leaves
 from gradharness.run.trial import Trial
 
 _REPLICATED_OUTPUT = (
@@ -34,7 +35,8 @@ def sharding(trial: NumericTrial) -> Iterator[Report]:
         yield Remark("sharding", "not_applicable", "f runs on one device")
         return
     log = _logged(trial)
-    reports = [*_outputs(trial, log)] or [*_on_one_rank(trial, log), *_gradients(trial, trial, log)]
+    reports: list[Report] = [*_outputs(trial, log)]
+    reports = reports or [*_on_one_rank(trial, log), *_gradients(trial, trial, log)]
     yield from reports
     yield from _layouts(trial, log)
     if any(isinstance(report, Finding) for report in reports):
@@ -47,7 +49,7 @@ def sharding(trial: NumericTrial) -> Iterator[Report]:
 
 def _is_distributed(trial: Trial) -> bool:
     run = trial.observation
-    arrays = *trial.problem.leaves, *run.outputs, *run.gradients.values()
+    arrays: list[Leaf | Fetched] = [*trial.problem.leaves, *run.outputs, *run.gradients.values()]
     return trial.problem.ranks is not None or any(array.sharding for array in arrays)
 
 
