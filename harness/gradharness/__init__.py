@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradharness.api.check import check
     from gradharness.api.custom_vjp import custom_vjp
+    from gradharness.api.drop_ins.checkers import check_grads, gradcheck, gradgradcheck
     from gradharness.api.guard import guard
     from gradharness.api.placement import accelerator, device_of, namespace, to_device, to_host
     from gradharness.core.errors import CheckFailed, NotVerified
@@ -22,8 +23,11 @@ __all__ = [
     "accelerator",
     "allow_scalar",
     "check",
+    "check_grads",
     "custom_vjp",
     "device_of",
+    "gradcheck",
+    "gradgradcheck",
     "guard",
     "namespace",
     "to_device",
@@ -37,8 +41,11 @@ _MODULE_OF = {
     "accelerator": "api.placement",
     "allow_scalar": "hooking.recorder",
     "check": "api.check",
+    "check_grads": "api.drop_ins.checkers",
     "custom_vjp": "api.custom_vjp",
     "device_of": "api.placement",
+    "gradcheck": "api.drop_ins.checkers",
+    "gradgradcheck": "api.drop_ins.checkers",
     "guard": "api.guard",
     "namespace": "api.placement",
     "to_device": "api.placement",

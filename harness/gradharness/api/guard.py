@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -122,12 +122,13 @@ class guard:
             if unaccepted(seen.result) and not isinstance(error, CheckFailed):
                 error.add_note(f"\nBefore this, the guard saw:\n{explain(seen.result)}")
             raise
-        seen.result = _result(backend, recorder, self._allow, site, finished=True)
+        doubts = list(_doubts(backend, recorder, simulated))
+        seen.result = _result(backend, recorder, self._allow, site, finished=True, doubts=doubts)
         if seen.result.outcome == "failed":
             raise CheckFailed(explain(seen.result), seen.result)
-        seen.result = replace(seen.result, outcome="passed")  # Any finding is accepted.
+        seen.result = replace(seen.result, outcome="passed")  # The rest is warned of.
         file, line = site or ("<unknown>", 0)
-        for doubt in _doubts(backend, recorder, simulated):
+        for doubt in doubts:
             warnings.warn_explicit(
                 doubt, UserWarning, file, line, registry=_warned.setdefault(file, {})
             )
@@ -158,6 +159,7 @@ def _result(
     site: Site | None,
     *,
     finished: bool,
+    doubts: Sequence[str] = (),
 ) -> Result:
     reports = list(dict.fromkeys(recorder.rule_reports))
     for name in GUARDS:
@@ -173,12 +175,12 @@ def _result(
     result = Result(
         backend=backend.name,
         device=backend.device,
-        outcome="passed" if finished and not findings else "failed",
+        outcome="failed" if findings or not finished else "inconclusive" if doubts else "passed",
         checks=checks,
         findings=findings,
         remarks=[report for report in reports if isinstance(report, Remark)],
         events=tally(recorder.events),
         audit=recorder.audit,
-        reason=None if finished else "the block raised",
+        reason=("; ".join(doubts) or None) if finished else "the block raised",
     )
     return concluded(result, "guard", site)

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from gradharness.core.names import ACCEPTED_FILE
+
 GENERATED = "generated-program.yaml"  # the file name of a generated case that is not saved yet
 
 
 def is_case_file(path: Path) -> bool:
     # Editors and file managers leave files whose names start with a dot.
-    return path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
+    is_other = path.name.startswith(".") or path.name == ACCEPTED_FILE
+    return path.suffix.lower() in (".yaml", ".yml") and not is_other
 
 
 def may_hold_cases(path: Path) -> bool:

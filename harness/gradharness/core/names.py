@@ -38,3 +38,5 @@ DEVICE_CHOICES: tuple[DeviceChoice, ...] = get_args(DeviceChoice)
 GUARDS: tuple[GuardName, ...] = get_args(GuardName)
 OPT_IN: tuple[OptInName, ...] = get_args(OptInName)
 CHECK_NAMES: tuple[CheckName, ...] = get_args(CheckName)
+
+ACCEPTED_FILE = "gradharness-accepted.yaml"  # beside pytest's configuration

@@ -1,4 +1,4 @@
-"""The pytest plugin. It does nothing, and imports little, until a project names its case folders.
+"""The pytest plugin. It does nothing, and imports little, until a project opts in.
 
 PYTEST_DONT_REWRITE: `gradharness run` imports this before pytest starts, which pytest warns of.
 """
@@ -27,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Hide the last report while conftest.py loads, in case the run dies there."""
     option = early_config.known_args_namespace
-    if not options.may_run_cases(early_config, option):
+    if not options.expects_report(early_config, option):
         return (yield)
 
     from gradharness.report.folder import ReportFolder
@@ -42,19 +42,26 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if not (config.getini("grad_cases") or config.getoption("grad_run")):
-        options.refuse_if_given(config)
+    options.refuse_if_idle(config)
+    if not options.has_opted_in(config):
         return
 
     sys.meta_path.insert(0, finder := _WithoutRewriting())
     config.add_cleanup(lambda: sys.meta_path.remove(finder))
 
+    from gradharness.plugin.accepting import load_ratchet
+    from gradharness.plugin.adoption import Adoption
+    from gradharness.plugin.calls import Calls
     from gradharness.plugin.collection import Collection
     from gradharness.plugin.controller import Controller
     from gradharness.plugin.items import Running
     from gradharness.suite.worker_resources import take_share
 
     config.addinivalue_line("markers", "grad_case: an item of a gradharness case file")
+    load_ratchet(config)
+    if config.option.grad_adopt:
+        config.add_cleanup(Adoption().close)
+    config.pluginmanager.register(Calls(config), "gradharness-calls")
     config.pluginmanager.register(Collection(config), "gradharness-collection")
     config.pluginmanager.register(Running(config), "gradharness-running")
     if worker := getattr(config, "workerinput", None):

@@ -12,6 +12,7 @@ import pytest
 from gradharness.cases.discovery import is_case_file, shown_path
 from gradharness.core.results import CaseInfo, Environment, Result, Run, Shard
 from gradharness.plugin import messages, options
+from gradharness.plugin.accepting import Ledger
 from gradharness.plugin.collection import SHARD_DIGEST
 from gradharness.plugin.crash_report import crash_result
 from gradharness.plugin.messages import Message
@@ -19,12 +20,13 @@ from gradharness.report.baseline import compare
 from gradharness.report.environment import describe_environment
 from gradharness.report.folder import PAGE, ReportFolder
 from gradharness.report.storage import load_run
-from gradharness.report.verdict import verdict_of
+from gradharness.report.verdict import fails_run, verdict_of
 from gradharness.report.writer import ReportWriter
 from gradharness.suite.settings import Settings
 
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _SKIP_REASONS_SHOWN = 8
+_UNDECIDED_SHOWN = 20
 
 
 class Controller:
@@ -34,9 +36,12 @@ class Controller:
         self._config = config
         self._folder = ReportFolder(options.report_dir(config, config.option))
         self._baseline = _load_baseline(config)
-        self._writer: ReportWriter | None = None  # None in a run that has no case
+        self._writer: ReportWriter | None = None  # None until there is something to report
+        self._refusal: str | None = None  # why the calls of Python tests have no report
+        self._ledger, self._accepted = Ledger(config), list[str]()
         self._environment: Environment | None = None
         self._results: list[Result] = []
+        self._calls: dict[str, Result] = {}  # by id: a rerun or another worker may repeat one
         self._cases: dict[str, CaseInfo] = {}
         self._problems: list[str] = []
         self._placeholders: dict[str, Message] = {}  # of the items that are running
@@ -48,12 +53,13 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        if options.may_run_cases(self._config, self._config.option):
+        if options.expects_report(self._config, self._config.option):
             self._folder.hide_report()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:  # It may hide cases.
             self._add_problem(f"{report.nodeid or '.'} could not be collected")
+        self._add_calls(messages.receive_calls(report))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -68,18 +74,35 @@ class Controller:
         self._unfinished = set(ids)
         has_cases = any(is_case_file(Path(nodeid.partition("::")[0])) for nodeid in ids)
         # A shard with no case writes a report too, so that a merge knows that it ran.
-        if has_cases or self._config.option.grad_shard:
+        option = self._config.option
+        if has_cases or option.grad_shard or options.always_reports(self._config, option):
             try:
-                self._writer = ReportWriter(self._folder)
+                self._start_report()
             except ValueError as refusal:
                 raise pytest.UsageError(str(refusal)) from None
-            self._config.add_cleanup(self._writer.close)
-            self._environment = describe_environment(options.settings(self._config).seed)
-            self._writer.start_run(self._environment)
-            for problem in self._problems:
-                self._writer.add_problem(problem)
         elif not self._problems:
             self._folder.restore_report()
+
+    def _start_report(self) -> None:
+        if self._writer is not None:
+            return
+        self._writer = ReportWriter(self._folder)
+        self._config.add_cleanup(self._writer.close)
+        self._environment = describe_environment(options.settings(self._config).seed)
+        self._writer.start_run(self._environment)
+        for problem in self._problems:
+            self._writer.add_problem(problem)
+
+    def _add_calls(self, calls: Sequence[Message]) -> None:
+        if calls and self._refusal is None and not options.is_dry_run(self._config.option):
+            try:
+                self._start_report()
+            except ValueError as refusal:  # It is too late to refuse the run.
+                self._refusal = f"no report was written: {refusal}"
+        for call in calls:
+            self._calls[call.result.id], self._cases[call.case.name] = call.result, call.case
+            if self._writer is not None:
+                self._writer.add_result(call.result, call.case)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         (self._unfinished or set()).discard(nodeid)
@@ -90,7 +113,12 @@ class Controller:
         if str(report.outcome) == "rerun":  # pytest-rerunfailures: only the last attempt counts.
             self._rerun.add(report.nodeid)
             return
-        if report.failed and message is None:
+        calls = messages.receive_calls(report)
+        self._add_calls(calls)
+        sent = [*calls, *([message] if message and report.when != "setup" else [])]
+        failed = any(fails_run(one.result) for one in sent)
+        self._ledger.add(report, [one.evidence for one in sent if one.evidence], failed)
+        if report.failed and message is None and not failed:
             problem = problem or f"{report.nodeid} failed"  # The report is as red as the run.
         if problem is not None:
             self._add_problem(problem)
@@ -150,20 +178,30 @@ class Controller:
         return pytest.TestShortLogReport("inconclusive", "?", ("INCONCLUSIVE", {"yellow": True}))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._unfinished is not None:  # Or no test was collected, as after --fixtures.
+            try:
+                self._accepted = self._ledger.finish()
+            except pytest.UsageError as error:
+                self._add_problem(str(error))
+                self._accepted, session.exitstatus = [str(error)], pytest.ExitCode.USAGE_ERROR
         if self._writer is None or self._environment is None:
             if session.exitstatus == pytest.ExitCode.OK:  # as after --fixtures
                 self._folder.restore_report()
             return
         # xdist's exit status does not show that it ran out of workers.
         finished = session.exitstatus in _FINISHED and not self._unfinished
+        results = [*self._results, *self._calls.values()]
+        explained = self._problems or any(map(fails_run, results))
+        if session.exitstatus == pytest.ExitCode.TESTS_FAILED and not explained:
+            self._add_problem("another plugin failed the run: see pytest's output")
         self._run = Run(
             environment=self._environment,
-            results=sorted(self._results, key=lambda result: result.id),
+            results=sorted(results, key=lambda result: result.id),
             cases=dict(sorted(self._cases.items())),
             complete=finished and not (session.shouldfail or session.shouldstop),
             shards=_shards(self._config),
             problems=self._problems,
-            notices=_notices(self._results, self._rerun),
+            notices=[*_notices(results, self._rerun), *self._accepted],
         )
         self._writer.publish(self._run, self._baseline)
         verdict = verdict_of(self._run)
@@ -177,20 +215,29 @@ class Controller:
         """Return whether the run may pass on its other tests, though no case was verified."""
         option = self._config.option
         asked_for = option.grad_backend or option.grad_device or option.grad_strict
+        if option.grad_report and not (self._results or self._calls or option.grad_adopt):
+            return options.has_cases(self._config)  # Or the option may have hidden the project.
         return self._other_tests_passed and not (asked_for and self._results)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if (run := self._run) is None or self._writer is None:
+            for line in filter(None, [self._refusal, *self._accepted]):
+                terminalreporter.line(f"gradharness: {line}")
             return
         verdict = verdict_of(run)
         ran = sorted({f"{r.backend} ({r.device})" for r in run.results if r.outcome != "skipped"})
         undecided = [result for result in run.results if result.outcome == "inconclusive"]
+        more = len(undecided) - _UNDECIDED_SHOWN
         page = shown_path(self._folder.path / PAGE, self._config.invocation_params.dir)
         terminalreporter.section("gradharness")
         for line in [
             *([f"ran on {', '.join(ran)}"] if ran else []),
             *run.notices,
-            *(f"inconclusive: {result.id}: {result.reason}" for result in undecided),
+            *(
+                f"inconclusive: {result.id}: {result.reason}"
+                for result in undecided[:_UNDECIDED_SHOWN]
+            ),
+            *([f"inconclusive: {more:,} more"] if more > 0 else []),
             *(compare(run, self._baseline).lines() if self._baseline else []),
             *([] if self._writer.errors else [f"report: {page}"]),
         ]:

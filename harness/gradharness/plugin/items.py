@@ -29,6 +29,7 @@ from gradharness.plugin.messages import CrashInfo, Message
 from gradharness.plugin.watchdog import TimedOut, Watchdog
 from gradharness.report.environment import describe_environment
 from gradharness.report.writer import with_shown_paths
+from gradharness.suite.accepted.ratchet import Evidence
 from gradharness.suite.items import Item, final_result, run_item, skipped_result
 
 _FRAMES_SHOWN = 12
@@ -44,6 +45,7 @@ _WATCHDOG = pytest.StashKey[Watchdog]()
 class CaseItem(pytest.Item):
     backend: Backend | None = None
     result: Result | None = None
+    evidence: Evidence | None = None
     # In a worker: sends the controller a new placeholder, with the pattern of an expected crash.
     send_placeholder: Callable[[str | None], None] | None = None
     _code_loaded = False
@@ -147,6 +149,8 @@ class CaseItem(pytest.Item):
         """Add this item's names and rerun command to a result."""
         item = self.item
         result = replace(result, id=self.nodeid, case=item.case.name, kind=item.kind, bug=item.bug)
+        if (ratchet := self._settings.ratchet) and item.kind != "bug":
+            self.evidence = ratchet.evidence(result, item.name)  # while the paths are whole
         return with_shown_paths(replace(result, rerun=self._rerun()), self.config.rootpath)
 
     def _rerun(self) -> str:
@@ -243,7 +247,7 @@ class Running:
     def _message(self, item: CaseItem, result: Result) -> Message:
         environment = describe_environment(self._seed) if self._must_send_environment else None
         self._must_send_environment = False
-        return Message(result, item.case_info, environment)
+        return Message(result, item.case_info, item.evidence, environment)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from gradharness.report.folder import printable
 from gradharness.report.storage import from_plain, to_plain
 from gradharness.report.text import explain, headline
 from gradharness.report.verdict import fails_run
+from gradharness.suite.accepted.ratchet import Evidence
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Message:
 
     result: Result
     case: CaseInfo
+    evidence: Evidence | None = None  # if the project has accepted findings
     environment: Environment | None = None  # in each worker's first message
     crash_info: CrashInfo | None = None
 
@@ -39,6 +41,16 @@ def attach(report: pytest.TestReport, message: Message) -> None:
 def receive(report: pytest.TestReport) -> Message | None:
     text = vars(report).get("grad_message")
     return None if text is None else from_plain(Message, json.loads(text))
+
+
+def attach_calls(report: pytest.TestReport | pytest.CollectReport, calls: list[Message]) -> None:
+    """Attach the results of the calls of `check` and its kin that a Python test made."""
+    if calls:
+        vars(report)["grad_calls"] = json.dumps(to_plain(calls))
+
+
+def receive_calls(report: pytest.TestReport | pytest.CollectReport) -> list[Message]:
+    return [from_plain(Message, one) for one in json.loads(vars(report).get("grad_calls", "[]"))]
 
 
 def attach_problem(report: pytest.TestReport, problem: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from gradharness.cases.discovery import is_case_file
-from gradharness.core.names import BACKENDS, DEVICE_CHOICES
+from gradharness.core.names import ACCEPTED_FILE, BACKENDS, CHECK_NAMES, DEVICE_CHOICES
 from gradharness.suite.settings import Settings
 
 
@@ -17,6 +17,15 @@ def _backends(text: str) -> list[str]:
     if unknown := [name for name in names if name not in BACKENDS]:
         raise argparse.ArgumentTypeError(
             f"unknown backend {unknown[0]!r}: expected some of {', '.join(BACKENDS)}"
+        )
+    return names
+
+
+def _checks(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if unknown := [name for name in names if name not in CHECK_NAMES]:
+        raise argparse.ArgumentTypeError(
+            f"unknown check {unknown[0]!r}: expected some of {', '.join(CHECK_NAMES)}"
         )
     return names
 
@@ -52,14 +61,30 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "report": {"metavar": "DIR", "help": "where the report goes (default: reports)"},
     "strict": {
         "action": "store_true",
-        "help": "ignore `known`; fail undecided fuzzing, and cases that `sim` cannot run",
+        "help": "ignore `known` and accepted findings; fail what is undecided or `sim` cannot run",
     },
     "baseline": {"metavar": "FILE", "help": "an earlier results.json to compare with"},
     "shard": {"type": _shard, "metavar": "K/N", "help": "run the Kth of N parts of the cases"},
     "slow": {"action": "store_true", "help": "also run the cases marked `slow`"},
+    "adopt": {
+        "action": "store_true",
+        "help": "run the checks in every call of gradcheck, gradgradcheck and check_grads",
+    },
+    "accept": {
+        "action": "store_true",
+        "help": f"write today's findings of placement to {ACCEPTED_FILE}",
+    },
+    "accept-check": {
+        "type": _checks,
+        "action": "extend",
+        "metavar": "A,B",
+        "help": "as --grad-accept, and also the findings of these checks, such as gradient",
+    },
     # Set by `gradharness run`: the paths given are case folders, and nothing else is collected.
     "run": {"action": "store_true", "help": argparse.SUPPRESS},
 }
+_FOR_CASES_ALONE = ("backend", "case", "fuzz", "slow")
+RATCHET: pytest.StashKey[Any] = pytest.StashKey()
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -76,6 +101,7 @@ def settings(config: pytest.Config) -> Settings:
         option.grad_seed or 0,
         option.grad_fuzz,
         bool(option.grad_strict),
+        ratchet=config.stash.get(RATCHET, None),
     )
 
 
@@ -84,15 +110,36 @@ def case_folders(config: pytest.Config) -> list[Path]:
     return [Path(os.path.normpath(folder)) for folder in config.getini("grad_cases")]
 
 
-def refuse_if_given(config: pytest.Config) -> None:
-    """Raise if a --grad option was given, since the run would pass without running any case."""
-    for name in OPTIONS:
+def has_cases(config: pytest.Config) -> bool:
+    return bool(config.getini("grad_cases") or config.option.grad_run)
+
+
+def is_accepting(config: pytest.Config) -> bool:
+    return bool(config.option.grad_accept or config.option.grad_accept_check)
+
+
+def always_reports(config: pytest.Config, option: argparse.Namespace) -> bool:
+    """Return whether the run writes a report even if it meets no case, check or guard."""
+    has_folders = config.getini("grad_cases") or option.grad_run
+    return bool(option.grad_adopt or (option.grad_report and not has_folders))
+
+
+def has_opted_in(config: pytest.Config) -> bool:
+    asked = always_reports(config, config.option) or is_accepting(config)
+    return has_cases(config) or asked or (config.rootpath / ACCEPTED_FILE).is_file()
+
+
+def refuse_if_idle(config: pytest.Config) -> None:
+    """Raise if a --grad option was given that would do nothing, while the run passes."""
+    idle = () if has_cases(config) else _FOR_CASES_ALONE if has_opted_in(config) else OPTIONS
+    for name in idle:
         if config.getoption(f"--grad-{name}") is not None:
             raise pytest.UsageError(
                 f"--grad-{name} was given, but no `grad_cases` names a case folder in "
                 f"{config.inipath or f'a configuration file of {config.rootpath}'}. Add that key, "
-                "or use `gradharness run PATH`. If this is the wrong project, write paths as "
-                "--grad-report=DIR: after a space, pytest looks for its root there."
+                "or use `gradharness run PATH`; for tests in Python, add --grad-adopt or "
+                "--grad-report=DIR. If this is the wrong project, write paths with =: after a "
+                "space, pytest looks for its root there."
             )
 
 
@@ -106,10 +153,12 @@ def is_dry_run(option: argparse.Namespace) -> bool:
     return any(getattr(option, name, False) for name in ("collectonly", "setuponly", "setupplan"))
 
 
-def may_run_cases(config: pytest.Config, option: argparse.Namespace) -> bool:
-    """Return whether the paths on the command line can include a case."""
+def expects_report(config: pytest.Config, option: argparse.Namespace) -> bool:
+    """Return whether the options ask for a report, or the paths can include a case."""
     if is_dry_run(option):
         return False
+    if always_reports(config, option):
+        return True
     here, folders = config.invocation_params.dir, case_folders(config)
     paths = [Path(os.path.normpath(here / arg.partition("::")[0])) for arg in option.file_or_dir]
     return option.grad_run or any(

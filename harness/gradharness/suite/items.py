@@ -164,7 +164,9 @@ def _known(item: Item, backend: str, device: str) -> list[Known]:
 def _with_accepted_marked(item: Item, result: Result, settings: Settings) -> Result:
     if settings.strict:
         return result
-    return with_known_marked(result, _known(item, result.backend, result.device))
+    result = with_known_marked(result, _known(item, result.backend, result.device))
+    named = replace(result, case=item.case.name, kind=item.kind)
+    return settings.ratchet.accept(named, item.name) if settings.ratchet else result
 
 
 def _joined(reasons: Iterable[str | None]) -> str:

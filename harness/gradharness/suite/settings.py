@@ -1,8 +1,12 @@
 """The options of a run that change what an item does."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gradharness.core.names import DeviceChoice
+
+if TYPE_CHECKING:  # pytest imports this module in every project, so it has to be light.
+    from gradharness.suite.accepted.ratchet import Ratchet
 
 
 @dataclass(frozen=True)
@@ -11,6 +15,7 @@ class Settings:
     seed: int = 0
     fuzz: int | None = None  # draws for each item; None leaves it to the case
     strict: bool = False
+    ratchet: "Ratchet | None" = None
 
     def as_options(self) -> list[str]:
         """Return the command-line options that give these settings."""

@@ -1,0 +1,1 @@
+"""The ratchet: old findings that fail nothing until they grow."""
