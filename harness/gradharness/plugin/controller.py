@@ -19,6 +19,7 @@ from gradharness.plugin.messages import Message
 from gradharness.report.baseline import compare
 from gradharness.report.environment import describe_environment
 from gradharness.report.folder import PAGE, ReportFolder
+from gradharness.report.lines import by_line
 from gradharness.report.storage import load_run
 from gradharness.report.verdict import fails_run, verdict_of
 from gradharness.report.writer import ReportWriter
@@ -27,6 +28,7 @@ from gradharness.suite.settings import Settings
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _SKIP_REASONS_SHOWN = 8
 _UNDECIDED_SHOWN = 20
+_LINES_SHOWN = 10
 
 
 class Controller:
@@ -232,6 +234,7 @@ class Controller:
         terminalreporter.section("gradharness")
         for line in [
             *([f"ran on {', '.join(ran)}"] if ran else []),
+            *_most_met(run),
             *run.notices,
             *(
                 f"inconclusive: {result.id}: {result.reason}"
@@ -269,6 +272,12 @@ def _shards(config: pytest.Config) -> list[Shard]:
         chosen.append(f"--grad-backend={','.join(sorted(set(backends)))}")
     part, parts = config.option.grad_shard
     return [Shard(part, parts, " ".join(chosen), config.stash.get(SHARD_DIGEST, ""))]
+
+
+def _most_met(run: Run) -> list[str]:
+    """Return the lines of code that fail several tests."""
+    shared = [line for line in by_line(run.results, only_new=True) if line.tests > 1]
+    return [f"to mend: {line}" for line in shared[:_LINES_SHOWN]]
 
 
 def _notices(results: list[Result], rerun: set[str]) -> list[str]:

@@ -11,10 +11,11 @@ from gradharness.report.markup import Content, badge, tag
 from gradharness.report.matrix import Matrix, address, case_name, failing, grouped
 from gradharness.report.table import link_to
 from gradharness.report.text import location
-from gradharness.report.verdict import Verdict, failed_checks, fails_run, item_name
+from gradharness.report.verdict import Verdict, failed_checks, fails_run, item_name, unaccepted
 
 # The most that the side list shows. The matrix leads to the rest.
 _ENTRIES = 200
+_UNFOLDED = 3
 _FINDINGS = 5
 _CHARACTERS = 400
 
@@ -22,8 +23,8 @@ _MEANINGS: dict[Outcome, str] = {
     "passed": "every check held, or the bug was caught",
     "failed": "a check failed, or a bug was not caught",
     "fixed": "marked known, yet it passed: fails the run",
-    "known": "failed only as the case says it does",
-    "inconclusive": "not verified: fails the run, unless it is fuzzing",
+    "known": "failed only as accepted, or as its test expects",
+    "inconclusive": "not verified: fails the run in a case's example and in check()",
     "skipped": "did not run",
 }
 
@@ -41,6 +42,7 @@ def render_header(run: Run, verdict: Verdict, comparison: Comparison | None) -> 
             else None,
             tag("span.brand", "gradharness"),
         ),
+        _legend(),
         (
             tag("p.machine", tag("b", f"#{number}") if run.machines else None, _facts(machine))
             for number, machine in enumerate(machines, 1)
@@ -54,20 +56,22 @@ def render_overview(
     results = [result for row in matrix.rows for result in row.results]
     regressed = {key for key, change in changes.items() if change.kind == "regressed"}
 
-    def listed(title: str, chosen: list[Result]) -> Markup | None:
+    def listed(title: str, chosen: list[Result], *, folded: bool = False) -> Markup | None:
         """Render a section, with one entry for a case that fails alike on several backends."""
         alike = grouped(chosen, lambda result: (case_name(result), *failed_checks(result)))
-        return _section(title, [_entry(group, changes) for group in alike.values()], len(chosen))
+        entries = [_entry(group, changes) for group in alike.values()]
+        return _section(title, entries, len(chosen), folded=folded)
 
     def having(outcome: Outcome) -> list[Result]:
-        return [result for result in results if result.outcome == outcome and not fails_run(result)]
+        calm = (r for r in results if not fails_run(r) and address(r) not in regressed)
+        return [result for result in calm if result.outcome == outcome]
 
     failures = failing(results)
     return tag(
         "aside",
         _section("Problems", [tag("li", tag("pre", problem)) for problem in run.problems]),
         _versions(comparison) if comparison else None,
-        listed("Regressed", [r for r in failures if address(r) in regressed]),
+        listed("Regressed", [r for r in results if address(r) in regressed]),
         listed(
             "Other failures" if regressed else "Failures",
             [r for r in failures if address(r) not in regressed],
@@ -79,8 +83,7 @@ def render_overview(
         _other_changes(comparison) if comparison else None,
         listed("Inconclusive", having("inconclusive")),
         _section("Notices", [tag("li", notice) for notice in run.notices]),
-        listed("Known failures", having("known")),
-        _legend(),
+        listed("Known failures", having("known"), folded=True),
         _packages(run.machines or [run.environment]),
         id="overview",
         aria_label="Overview",
@@ -99,15 +102,19 @@ def _facts(machine: Environment) -> Iterator[Markup]:
     yield from (tag("span", fact) for fact in (*facts, started) if fact)
 
 
-def _section(title: str, entries: Sequence[Content], count: int = 0) -> Markup | None:
+def _section(
+    title: str, entries: Sequence[Content], count: int = 0, *, folded: bool = False
+) -> Markup | None:
+    """Render a list. A `folded` one starts closed, if it is long."""
     if not entries:
         return None
     more = len(entries) - _ENTRIES
-    return tag(
-        "section",
-        tag("h2", title, tag("small", f"{count or len(entries):,}")),
-        tag("ul", entries[:_ENTRIES], tag("li", f"and {more:,} more") if more > 0 else None),
+    heading = tag("h2", title, tag("small", f"{count or len(entries):,}"))
+    items = tag(
+        "ul", entries[:_ENTRIES], tag("li.more", f"and {more:,} more") if more > 0 else None
     )
+    is_open = None if folded and len(entries) > _UNFOLDED else ""
+    return tag("section", tag("details", tag("summary", heading), items, open=is_open))
 
 
 def _entry(alike: list[Result], changes: Mapping[str, Change]) -> Iterator[Markup]:
@@ -120,12 +127,13 @@ def _entry(alike: list[Result], changes: Mapping[str, Change]) -> Iterator[Marku
 
 def _result(result: Result, change: Change | None) -> Markup:
     """Render a result. Without scripts, the link in its cell scrolls to this element."""
-    more = len(result.findings) - _FINDINGS
+    findings = unaccepted(result) or result.findings
+    more = len(findings) - _FINDINGS
     return tag(
         "div.result",
         _named(result, change),
         tag("p", _cut(result.reason)) if result.reason else None,
-        map(_finding, result.findings[:_FINDINGS]),
+        map(_finding, findings[:_FINDINGS]),
         tag("p", f"and {more:,} more") if more > 0 else None,
         id=f"result={address(result)}",
     )
@@ -176,20 +184,27 @@ def _other_changes(comparison: Comparison) -> Iterator[Markup | None]:
 
     yield _section("Fixed", list(map(moved, comparison.of("fixed"))))
     yield _section("Changed otherwise", list(map(moved, comparison.of("changed"))))
-    yield _section("New", list(map(moved, comparison.of("new"))))
-    yield _section("Gone", list(map(gone, comparison.of("gone"))))
+    yield _section("New", list(map(moved, comparison.of("new"))), folded=True)
+    yield _section("Gone", list(map(gone, comparison.of("gone"))), folded=True)
 
 
 def _legend() -> Markup:
     rows = [tag("li", badge(outcome), meaning) for outcome, meaning in _MEANINGS.items()]
     dashed = tag("span.badge.passed.off-gpu", "dashed")
     return tag(
-        "section",
-        tag("h2", "Legend"),
+        "details.help",
+        tag("summary", "Legend and keys"),
         tag(
-            "ul.legend", rows, tag("li", dashed, "ran on a simulated device or the cpu, not a GPU")
+            "div",
+            tag(
+                "ul.legend",
+                rows,
+                tag("li", dashed, "ran on a simulated device or the cpu, not a GPU"),
+            ),
+            tag(
+                "small", "Keys: / searches, j and k step through failures, arrows move, Esc closes."
+            ),
         ),
-        tag("small", "Keys: / searches, j and k step through failures, arrows move, Esc closes."),
     )
 
 

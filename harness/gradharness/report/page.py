@@ -4,7 +4,9 @@ import base64
 import gzip
 import hashlib
 import json
+import shlex
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
@@ -13,16 +15,17 @@ from markupsafe import Markup
 from gradharness.core.names import BACKENDS
 from gradharness.core.results import Kind, Result, Run
 from gradharness.report.advice import ADVICE
-from gradharness.report.baseline import Change, Comparison
+from gradharness.report.baseline import Change, Comparison, new_findings
+from gradharness.report.lines import by_line, is_new
 from gradharness.report.markup import tag
-from gradharness.report.matrix import Matrix, Row, address, failing, lay_out
+from gradharness.report.matrix import Matrix, Row, address, lay_out
 from gradharness.report.overview import render_header, render_overview
 from gradharness.report.storage import to_plain
 from gradharness.report.table import render_table
 from gradharness.report.verdict import MARKS, failed_checks, fails_run, item_name, verdict_of
 
 _ASSETS = Path(__file__).parent / "assets"
-_SCRIPTS = ("dom.js", "charts.js", "detail.js", "filters.js", "main.js")
+_SCRIPTS = ("dom.js", "charts.js", "detail.js", "filters.js", "lines.js", "main.js")
 _MANY_CASES = 100  # Beyond this, the browser lays out only the rows in view.
 _FLAGS = {
     "failing": "Failing",
@@ -42,6 +45,7 @@ def render_page(run: Run, comparison: Comparison | None) -> str:
             topic: {"cause": advice.cause} | {kind: advice.way_out(kind) for kind in get_args(Kind)}
             for topic, advice in ADVICE.items()
         },
+        "lines": _lines(run),
         "marks": MARKS,
         "seed": str(run.environment.seed or ""),
         "upgrades": list(_upgrades(comparison)) if comparison else [],
@@ -58,9 +62,11 @@ def render_page(run: Run, comparison: Comparison | None) -> str:
     )
     cases = tag(
         "section",
+        tag("p.reason", id="missing", role="alert", hidden=""),
         _filters(run, has_baseline=comparison is not None),
         tag("div.scroller", render_table(matrix, changes)),
-        tag("p", "No case matches.", id="nothing", hidden=""),
+        tag("ol", id="lines", aria_label="Findings by line", hidden=""),
+        tag("p", "Nothing matches.", id="nothing", hidden=""),
         id="cases",
     )
     body = tag(
@@ -97,14 +103,27 @@ def _filters(run: Run, has_baseline: bool) -> Markup:
     }
     return tag(
         "form",
+        tag(
+            "span.views",
+            (
+                tag("label", tag("input", type="radio", name="view", value=view), label)
+                for view, label in (("matrix", "Matrix"), ("lines", "By line"))
+            ),
+            role="radiogroup",
+            aria_label="View",
+        ),
         tag("input", type="search", name="q", placeholder="Search", aria_label="Search"),
         (
             tag("label", tag("input", type="checkbox", name=flag), label)
             for flag, label in _FLAGS.items()
             if useful.get(flag, True)
         ),
-        tag("select", tag("option", "Any check", value=""), name="check", aria_label="Check"),
-        tag("select", tag("option", "Any tag", value=""), name="tag", aria_label="Tag"),
+        (
+            tag(
+                "select", tag("option", f"Any {name}", value=""), name=name, aria_label=name.title()
+            )
+            for name in ("backend", "outcome", "check", "tag")
+        ),
         tag("output", id="shown"),
         id="filters",
         role="search",
@@ -120,17 +139,50 @@ def _rows(matrix: Matrix, changes: Mapping[str, Change]) -> object:
             "address": address(result),
             "failed": failed_checks(result),
             "fails_run": fails_run(result),
-            "change": change
-            and {"kind": change.kind, "was": change.before and change.before.outcome},
+            "change": change and _change(change),
         }
 
     return [
         {
             "case": to_plain(row.case),
-            "flags": list(_flags(row, changes)),
+            "flags": list(_flags(row)),
             "cells": [list(map(described, row.cells.get(c, ()))) for c in matrix.columns],
         }
         for row in matrix.rows
+    ]
+
+
+def _change(change: Change) -> object:
+    result, before = change.result, change.before
+    new = new_findings(before, result) if before and before.findings else []
+    return {
+        "kind": change.kind,
+        "was": before and before.outcome,
+        "findings": [number for number, found in enumerate(result.findings) if found in new],
+        "target": _bisect_target(result),
+    }
+
+
+def _bisect_target(result: Result) -> str:
+    """Return how `gradharness bisect` finds the case: by the path that its rerun command has."""
+    with suppress(ValueError):
+        words = shlex.split(result.rerun or "")
+        for word in words[1 + (words[:1] == ["gradharness"]) :][:1]:
+            if not word.startswith("--"):
+                return f"{word.partition('::')[0]}::{result.case}"
+    return result.case
+
+
+def _lines(run: Run) -> object:
+    return [
+        {
+            "location": line.location,
+            "text": line.text,
+            "met": [
+                [address(r), r.findings.index(found), is_new(r, found)] for r, found in line.met
+            ],
+        }
+        for line in by_line(run.results)
     ]
 
 
@@ -142,15 +194,11 @@ def _upgrades(comparison: Comparison) -> Iterator[object]:
             yield {"name": version.name, "before": before, "after": after}
 
 
-def _flags(row: Row, changes: Mapping[str, Change]) -> Iterator[str]:
-    if failing(row.results):
-        yield "failing"
+def _flags(row: Row) -> Iterator[str]:
     if row.backends_disagree():
         yield "disagree"
     if row.device_disagreements():
         yield "devices"
-    if any(address(result) in changes for result in row.results):
-        yield "changed"
 
 
 def _packed(data: object) -> str:

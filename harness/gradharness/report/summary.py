@@ -6,8 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gradharness.core.results import Environment, Result, Run
 from gradharness.report.baseline import Comparison
+from gradharness.report.lines import by_line
 from gradharness.report.text import location
-from gradharness.report.verdict import MARKS, failed_checks, fails_run, item_name, verdict_of
+from gradharness.report.verdict import (
+    MARKS,
+    fails_run,
+    item_name,
+    newly_failed_checks,
+    unaccepted,
+    verdict_of,
+)
 
 # GitHub drops a summary of more than 1 MiB.
 _ROWS = 50
@@ -23,6 +31,7 @@ def render_summary(run: Run, comparison: Comparison | None) -> str:
         _bullets("Problems", run.problems),
         _counts(run.results),
         _bullets("Since the baseline", comparison.lines() if comparison else []),
+        _lines(run.results),
         _failures(list(filter(fails_run, run.results))),
         _bullets("Notices", run.notices),
     ]
@@ -45,6 +54,18 @@ def _counts(results: Sequence[Result]) -> Iterator[str]:
     return _table(["backend", "device", *outcomes], rows)
 
 
+def _lines(results: Sequence[Result]) -> Iterator[str]:
+    lines = by_line(results, only_new=True)
+    if any(line.tests > 1 for line in lines):  # Otherwise the failures say as much.
+        yield "### Lines to mend\n"
+        rows = [
+            [str(x.tests), *_cells(x.location, ", ".join(x.checks), x.text or "")]
+            for x in lines[:_ROWS]
+        ]
+        yield from _table(["tests", "where", "check", "code"], rows)
+        yield from _more(len(lines))
+
+
 def _failures(results: Sequence[Result]) -> Iterator[str]:
     if results:
         yield "### Failures\n"
@@ -53,14 +74,17 @@ def _failures(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _failure(result: Result) -> list[str]:
-    first = next(iter(result.findings), None)
-    cells = [
+    first = next(iter(unaccepted(result)), None)
+    return _cells(
         f"{item_name(result)} on {result.device}",
-        ", ".join(failed_checks(result)) or result.outcome,
+        ", ".join(newly_failed_checks(result)) or result.outcome,
         location(first) if first else "",
         first.message if first else result.reason or "",
-    ]
-    return [_code(cell).replace("|", r"\|") for cell in cells]
+    )
+
+
+def _cells(*texts: str) -> list[str]:
+    return [_code(text).replace("|", r"\|") for text in texts]
 
 
 def _bullets(title: str, texts: Sequence[str]) -> Iterator[str]:

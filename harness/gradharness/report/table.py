@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
-from gradharness.core.results import NOWHERE, Result
+from gradharness.core.results import CALL_KINDS, NOWHERE, Result
 from gradharness.report.baseline import KINDS, Change
 from gradharness.report.markup import badge, tag
 from gradharness.report.matrix import Column, Matrix, Row, address, failing, shown_result
-from gradharness.report.verdict import MARKS, counted, failed_checks
+from gradharness.report.verdict import MARKS, counted, failed_checks, newly_failed_checks
 
 DEVICES = {"sim": "simulated", "cuda": "cuda GPU", "cpu": "cpu, no guards", NOWHERE: "not run"}
 _BLOCK_ROWS = 25  # In a long report, the browser lays out only the blocks in view.
@@ -22,7 +22,7 @@ def link_to(result: Result) -> str:
 
 def render_table(matrix: Matrix, changes: Mapping[str, Change]) -> Markup:
     """Render the matrix. The keys of `changes` are the results' addresses."""
-    head = tag("tr", tag("th", "case", scope="col"), map(_heading, matrix.columns))
+    head = tag("tr", tag("th", _noun(matrix.rows), scope="col"), map(_heading, matrix.columns))
     folders = [
         _folder(folder, list(rows), matrix.columns, changes)
         for folder, rows in groupby(matrix.rows, lambda row: row.folder)
@@ -35,6 +35,10 @@ def render_table(matrix: Matrix, changes: Mapping[str, Change]) -> Markup:
         aria_label="Cases by backend",
         style=f"--columns: {len(matrix.columns)}",
     )
+
+
+def _noun(rows: list[Row]) -> str:
+    return "test" if rows and all(row.results[0].kind in CALL_KINDS for row in rows) else "case"
 
 
 def _heading(column: Column) -> Markup:
@@ -50,7 +54,7 @@ def _folder(
     heading = tag(
         "th",
         f"{folder}/",
-        tag("small", counted(len(rows), "case")),
+        tag("small", counted(len(rows), _noun(rows))),
         badge("failed", f"{broken:,} failing") if broken else None,
         colspan=len(columns) + 1,
     )
@@ -68,7 +72,11 @@ def _row(row: Row, columns: list[Column], changes: Mapping[str, Change]) -> Mark
         tag("td", _cell(row.cells[column], changes) if column in row.cells else None)
         for column in columns
     )
-    return tag("tr.case", tag("th", row.case.name, flag, title, scope="row"), cells)
+    return tag(
+        "tr.case",
+        tag("th", row.case.name.removeprefix(f"{row.folder}/"), flag, title, scope="row"),
+        cells,
+    )
 
 
 def _cell(results: list[Result], changes: Mapping[str, Change]) -> Markup:
@@ -76,14 +84,14 @@ def _cell(results: list[Result], changes: Mapping[str, Change]) -> Markup:
     off_gpu = first.device in ("sim", "cpu") and first.outcome != "skipped"
     kinds = {changes[key].kind for key in map(address, results) if key in changes}
     change = next((kind for kind in KINDS if kind in kinds), None)
-    checks = ", ".join(failed_checks(first))
+    checks = ", ".join(newly_failed_checks(first) or failed_checks(first))
     return tag(
         f"a.cell.{first.outcome}{'.off-gpu' * off_gpu}",
         tag("b", f"{MARKS[first.outcome]} {first.outcome}"),
         tag("i", first.device) if off_gpu else None,
         tag("small.checks", checks) if checks else None,
         tag("small", _other_marks(results))
-        if len(results) > 1 or first.kind != "example"
+        if len(results) > 1 or first.kind in ("fuzz", "bug")
         else None,
         tag(f"span.flag.is-{change}", change) if change else None,
         href=link_to(first),

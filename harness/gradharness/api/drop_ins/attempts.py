@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradharness.api.call_arrays import Call
+from gradharness.api.closures import on_device, opened
 from gradharness.api.drop_ins.accuracy import Accuracy, run_to
-from gradharness.api.drop_ins.closures import on_device, opened
 from gradharness.backends import get_backend
 from gradharness.backends.protocol import Backend
 from gradharness.core.dtypes import is_inexact

@@ -2,6 +2,8 @@
 
 const GUARDS = { scalar_index: "◆", host_read: "●", transfer: "⇄" };
 
+const NAMED = 6; // wrong elements that a caption names
+
 function times(error) {
   if (error >= 1e30) return "beyond measure";
   return `${error > 1e6 ? error.toExponential(1) : Number(error.toPrecision(3)).toLocaleString("en")} times the tolerance`;
@@ -22,13 +24,16 @@ function heatMap({ errors, origin }, leaf) {
     return element;
   };
   const squares = errors.map((values, row) => values.map((e, column) => square(e, row, column)));
-  const wrong = errors.flat().filter((error) => error > 1).length;
-  const judged = errors.flat().filter((error) => error !== null).length;
-  const caption = `Errors from [${origin.join(", ")}] on: ${wrong} wrong of ${judged} judged; the worst is ${times(worst)}.`;
+  const named = (row, column) => `${leaf ?? ""}[${indexOf(row, column).join(", ")}]`;
+  const wrong = errors.flatMap((values, row) => values.flatMap((error, column) => (error > 1 ? [named(row, column)] : [])));
+  const more = wrong.length > NAMED ? ` and ${wrong.length - NAMED} more` : "";
+  const hatched = errors.flat().includes(null) ? " Hatched ones were not measured, and may be wrong too." : "";
+  const caption =
+    `Wrong: ${wrong.slice(0, NAMED).join(", ")}${more}; the worst is ${times(worst)}. ` +
+    `The squares run from ${named(0, 0)} to ${named(errors.length - 1, errors[0]?.length - 1)}.${hatched}`;
   const grid = el("div.heat", { role: "img", ariaLabel: caption }, squares);
   grid.style.setProperty("--columns", errors[0]?.length ?? 1);
-  const hatched = errors.flat().includes(null) && " Hatched ones were not judged.";
-  return el("figure", {}, grid, el("figcaption", {}, caption, hatched));
+  return el("figure", {}, grid, el("figcaption", {}, caption));
 }
 
 function growthChart({ dim, sizes, operations }) {
@@ -46,8 +51,10 @@ function timeline(result) {
   if (!watched && !result.events.length) return null;
 
   const step = (event) => {
-    const blamed = !event.note && result.checks[event.check] === "failed";
-    const excuse = event.note ? "a note" : !blamed && "allowed";
+    const at = (finding) => finding.check === event.check && (!event.file || placeOf(finding) === placeOf(event));
+    const accepted = result.findings.some(at) && result.findings.filter(at).every((finding) => finding.accepted);
+    const blamed = !event.note && !accepted && result.checks[event.check] === "failed";
+    const excuse = event.note ? "a note" : accepted ? "accepted" : !blamed && "allowed";
     const place = event.file && `${event.file}:${event.line}`;
     return el(
       blamed ? "li.blamed" : "li",

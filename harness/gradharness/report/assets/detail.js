@@ -6,8 +6,13 @@ const STATUS_MARKS = { ...data.marks, not_applicable: "–" };
 
 const badge = (status, text = status) => el(`span.badge.${status}`, {}, `${STATUS_MARKS[status]} ${text}`);
 
+const isCall = ({ kind }) => !["example", "fuzz", "bug"].includes(kind);
+
+const closeButton = () => el("button", { id: "close", ariaLabel: "Close", title: "Close (Esc)" }, "✕");
+
 function detailOf(result, cell, info) {
-  const shownFindings = result.findings.map((finding, i, all) =>
+  const newFirst = result.findings.toSorted((a, b) => Boolean(a.accepted) - Boolean(b.accepted));
+  const shownFindings = newFirst.map((finding, i, all) =>
     findingOf(finding, info, result, all[i + 1]?.check !== finding.check || all[i + 1].fault !== finding.fault),
   );
   return [
@@ -15,7 +20,7 @@ function detailOf(result, cell, info) {
     result.reason && el("p.reason", {}, linkOrText(result.reason)),
     shownFindings,
     result.rerun && section("Rerun", copyable(result.rerun, "the command")),
-    result.change?.kind === "regressed" && bisectHint(result, info),
+    result.change?.kind === "regressed" && bisectHint(result),
     checksOf(result),
     result.leaves.length > 0 && leavesOf(result),
     timeline(result),
@@ -29,7 +34,7 @@ function heading(result, cell, info) {
     el(
       `a.badge.${other.outcome}`,
       { href: `#result=${encodeURIComponent(other.address)}`, ariaCurrent: String(other === result) },
-      `${data.marks[other.outcome]} ${other.kind}${other.bug ? ` ${other.bug}` : ""}`,
+      `${data.marks[other.outcome]} ${other.kind}${other.bug ? ` ${other.bug}` : ""}${isCall(other) ? other.name.slice(info.name.length) : ""}`,
     );
   const { change } = result;
   const facts = [
@@ -40,7 +45,6 @@ function heading(result, cell, info) {
   return el(
     "header",
     {},
-    el("button", { id: "close", ariaLabel: "Close", title: "Close (Esc)" }, "✕"),
     el("h2", {}, result.name),
     el("p", {}, info.title),
     el(
@@ -49,6 +53,7 @@ function heading(result, cell, info) {
       badge(result.outcome),
       change && el(`span.flag.is-${change.kind}`, {}, change.kind),
       el("small", {}, facts.filter(Boolean).join(" · ")),
+      info.text && el("button.jump", { onclick: () => byId("source").scrollIntoView() }, "Source"),
     ),
     cell.length > 1 && el("nav", { ariaLabel: "Items of this cell" }, cell.map(tab)),
   );
@@ -58,14 +63,17 @@ function findingOf(finding, info, result, lastOfItsCheck) {
   const expected = result.outcome === "passed";
   const ours = finding.fault === "harness";
   const advice = data.advice[ours ? "harness" : finding.check];
-  const where = [`${finding.phase} pass`, finding.leaf && `leaf ${finding.leaf}`];
+  const where = [`${finding.phase} pass`, finding.leaf && `leaf ${finding.leaf}`, finding.accepted && `accepted: ${finding.accepted}`];
+  const isNew = result.change?.findings.includes(result.findings.indexOf(finding));
+  const { related } = finding;
   return el(
-    expected ? "article.expected" : "article",
+    finding.accepted ? "article.known" : expected ? "article.expected" : "article",
     {},
-    el("h3", {}, ours ? "a fault in gradharness" : finding.check, el("small", {}, where.filter(Boolean).join(" · "))),
+    el("h3", {}, ours ? "a fault in gradharness" : finding.check, el("small", {}, where.filter(Boolean).join(" · ")), isNew && [" ", el("span.flag.is-regressed", {}, "new")]),
     el("p.message", {}, finding.message),
-    !ours && finding.file && el("small", {}, [finding.file, finding.line].filter(Boolean).join(":")),
+    !ours && finding.file && el("small", {}, placeOf(finding)),
     !ours && excerpt(finding, info),
+    !ours && related && [el("small", {}, `${related.role} ${placeOf(related)}`), excerpt(related, info)],
     finding.error_map && heatMap(finding.error_map, finding.leaf),
     finding.growth && growthChart(finding.growth),
     lastOfItsCheck && facts({ "Usual cause": inlineCode(advice.cause), "Way out": inlineCode(advice[result.kind]) }),
@@ -149,7 +157,11 @@ function fuzzOf(fuzz) {
   );
 }
 
-function bisectHint(result, info) {
+function bisectHint(result) {
+  if (isCall(result)) {
+    const command = `git bisect start HEAD GOOD_COMMIT && git bisect run ${result.rerun}`;
+    return result.rerun && section("Find the cause", copyable(command, "the bisect command"));
+  }
   const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
   const upgrade = data.upgrades.find(({ name }) => name.startsWith(result.backend));
   const range = upgrade
@@ -157,16 +169,18 @@ function bisectHint(result, info) {
     : ["--good", "GOOD_COMMIT", "--bad", "HEAD"];
   const fuzzing = result.fuzz ? ["--grad-fuzz", `${result.fuzz.draws}`] : [];
   const seed = data.seed ? ["--grad-seed", `${data.seed}`] : [];
-  const words = ["gradharness", "bisect", info.name, "--grad-backend", result.backend, ...range, ...fuzzing, ...seed];
+  const words = ["gradharness", "bisect", result.change.target, "--grad-backend", result.backend, ...range, ...fuzzing, ...seed];
   return result.kind !== "bug" && section("Find the cause", copyable(words.map(quoted).join(" "), "the bisect command"));
 }
 
-function caseOf(info, { findings }) {
-  const blamed = findings.filter(({ file, fault }) => file === info.file && fault !== "harness").map(({ line }) => line);
-  return section(
-    "Case",
+function caseOf(info, result) {
+  const lines = result.findings.filter(({ fault }) => fault !== "harness").flatMap((finding) => [finding, finding.related]);
+  const blamed = lines.filter((line) => line?.file === info.file).map(({ line }) => line);
+  const whole = section(
+    isCall(result) ? "Test" : "Case",
     info.description && el("p.message", {}, info.description.trim()),
     facts({ file: info.file, source: info.source && linkOrText(info.source), tags: info.tags.join(", ") }),
     info.text && listing(linesOf(info), info.line, blamed),
   );
+  return Object.assign(whole, { id: "source" });
 }

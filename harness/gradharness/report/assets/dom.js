@@ -14,6 +14,8 @@ const unique = (values) => [...new Set(values)];
 
 const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 
+const placeOf = ({ file, line }) => [file, line].filter(Boolean).join(":");
+
 const section = (title, ...children) => el("section", {}, el("h3", {}, title), children);
 
 function table(headings, rows) {

@@ -1,33 +1,53 @@
-// Filtering the matrix. `data.rows` and the table's rows are in the same order.
+// Filtering results, in the matrix and in the side list. `data.rows` is in the table's order.
 
 const form = byId("filters");
-const controls = [...form.elements].filter((control) => control.name);
+const controls = [...form.elements].filter((control) => control.name && control.name !== "view");
 const rowElements = [...document.querySelectorAll("tr.case")];
+const rows = data.rows.map((row, i) => ({ ...row, results: row.cells.flat(), element: rowElements[i] }));
 
-const rows = data.rows.map((row, i) => {
-  const results = row.cells.flat();
-  const caught = results.filter((result) => result.outcome === "passed").flatMap((result) => result.findings);
-  const checks = [...results.flatMap((result) => result.failed), ...caught.map(({ check }) => `caught:${check}`)];
-  return { ...row, results, checks, element: rowElements[i] };
-});
+const places = new Map(); // by address
+for (const row of rows) {
+  row.cells.forEach((cell, column) => {
+    for (const result of cell) places.set(result.address, { result, cell, row, column });
+  });
+}
+const linkAt = (row, column) => row.element.cells[column + 1]?.firstElementChild;
+const addressIn = (fragment) => new URLSearchParams(fragment.slice(1)).get("result");
 
-function searchable(row) {
-  const { name, title, file, tags, source, description } = row.case;
-  const ofResult = (r) => [r.name, r.outcome, r.reason, r.failed, r.findings.map((f) => f.message)];
-  row.text ??= [name, title, file, tags, source, description, row.results.map(ofResult)].flat(3).join("\n").toLowerCase();
-  return row.text;
+const checksIn = ({ outcome, findings, failed }) =>
+  outcome === "passed" ? findings.map(({ check }) => `caught:${check}`) : failed;
+
+function searchable(result, row) {
+  const { name, title, file, line, tags, source, description } = row.case;
+  const ofFinding = (f) => [f.check, f.message, placeOf(f), f.text, f.leaf, f.related && placeOf(f.related)];
+  const own = [result.name, result.backend, result.outcome, result.reason, result.change?.kind, result.findings.map(ofFinding)];
+  result.words ??= [name, title, `${file}:${line}`, tags, source, description, own].flat(4).join("\n").toLowerCase();
+  return result.words;
 }
 
+const TESTS = {
+  q: (result, query, row) => query.toLowerCase().split(/\s+/).every((word) => searchable(result, row).includes(word)),
+  backend: (result, backend) => result.backend === backend,
+  outcome: (result, outcome) => result.outcome === outcome,
+  check: (result, check) => checksIn(result).includes(check),
+  tag: (_, tag, row) => row.case.tags.includes(tag),
+  failing: (result) => result.fails_run,
+  changed: (result) => Boolean(result.change),
+};
+
 function offerChoices() {
-  const checks = unique(rows.flatMap((row) => row.checks)).sort();
-  const group = (label, values) =>
-    values.length > 0 && el("optgroup", { label }, values.map((value) => new Option(value.replace("caught:", ""), value)));
+  const results = rows.flatMap((row) => row.results);
+  const options = (values) => unique(values).sort().map((value) => new Option(value.replace("caught:", ""), value));
+  const group = (label, values) => values.length > 0 && el("optgroup", { label }, options(values));
+  const checks = results.flatMap(checksIn);
   const groups = [
     group("Failed", checks.filter((check) => !check.startsWith("caught:"))),
     group("Caught a bug", checks.filter((check) => check.startsWith("caught:"))),
   ];
   form.elements.check.append(...groups.filter(Boolean));
-  for (const tag of unique(rows.flatMap((row) => row.case.tags)).sort()) form.elements.tag.append(new Option(tag, tag));
+  form.elements.backend.append(...options(results.map(({ backend }) => backend)));
+  form.elements.outcome.append(...options(results.map(({ outcome }) => outcome)));
+  form.elements.tag.append(...options(rows.flatMap((row) => row.case.tags)));
   form.hidden = false;
 }
 
@@ -37,28 +57,42 @@ function readFilters() {
 }
 
 function writeFilters(state) {
+  form.elements.view.value = state.get("view") === "lines" ? "lines" : "matrix";
   for (const control of controls) {
     const value = state.get(control.name) ?? "";
     // A link from another run may name a check or tag that this run lacks.
     if (control.options && ![...control.options].some((option) => option.value === value)) {
       control.append(new Option(value, value));
     }
-    if (control.type === "checkbox") control.checked = Boolean(value);
+    if (control.type === "checkbox") control.checked = !["", "0", "false", "no", "off"].includes(value);
     else control.value = value;
+    if (control.options) control.hidden = control.options.length < 2;
   }
 }
 
+// One result has to pass every filter, so that "jax" and "known" mean JAX's known failures.
 function applyFilters() {
-  const tests = {
-    q: (row, query) => query.toLowerCase().split(/\s+/).every((word) => searchable(row).includes(word)),
-    check: (row, check) => row.checks.includes(check),
-    tag: (row, tag) => row.case.tags.includes(tag),
-  };
   const filters = readFilters();
-  const passes = (row) => filters.every(([name, value]) => tests[name]?.(row, value) ?? row.flags.includes(name));
-  for (const row of rows) row.element.toggleAttribute("hidden", !passes(row));
+  for (const { result, row } of places.values()) {
+    result.matches = filters.every(([name, value]) => TESTS[name]?.(result, value, row) ?? row.flags.includes(name));
+  }
+  const byLine = form.elements.view.value === "lines";
+  const [shownRows, shownLines] = [filterMatrix(), byLine ? showLines() : 0];
+  const [shown, all, noun] = byLine ? [shownLines, data.lines.length, "line"] : [shownRows, rows.length, "row"];
+  filterOverview(filters.length > 0);
+  byId("matrix").hidden = byLine;
+  byId("lines").hidden = !byLine;
+  byId("shown").value = `${filters.length ? `${shown.toLocaleString("en")} of ` : ""}${counted(all, noun)}`;
+  byId("nothing").hidden = shown > 0;
+}
 
-  const shown = rows.filter((row) => !row.element.hidden);
+const anyMatch = (results) => results.some((result) => result.matches);
+
+function filterMatrix() {
+  for (const row of rows) {
+    row.element.toggleAttribute("hidden", !anyMatch(row.results));
+    if (!row.element.hidden) row.cells.forEach((cell, i) => linkAt(row, i)?.classList.toggle("faint", !anyMatch(cell)));
+  }
   let folder;
   for (const body of byId("matrix").tBodies) {
     const count = body.querySelectorAll(".case:not([hidden])").length;
@@ -67,6 +101,22 @@ function applyFilters() {
     body.hidden = count === 0;
     if (count > 0) folder.hidden = false;
   }
-  byId("shown").value = `${filters.length ? `${shown.length.toLocaleString("en")} of ` : ""}${counted(rows.length, "case")}`;
-  byId("nothing").hidden = shown.length > 0;
+  return rows.filter((row) => !row.element.hidden).length;
+}
+
+function filterOverview(filtering) {
+  const linked = (element) => [...element.querySelectorAll('a[href^="#result="]')].map((a) => places.get(addressIn(a.hash))?.result ?? {});
+  for (const element of byId("overview").querySelectorAll("section, li, li details, .result")) {
+    const results = linked(element);
+    if (results.length === 0) continue;
+    element.hidden = filtering && !anyMatch(results);
+    const fold = element.matches("section") ? element.firstElementChild : element;
+    if (filtering && fold.matches("details")) fold.open = true;
+  }
+  for (const count of byId("overview").querySelectorAll("h2 small")) {
+    const results = linked(count.closest("section"));
+    count.dataset.all ??= count.textContent;
+    const part = filtering && results.length > 0 ? `${results.filter(({ matches }) => matches).length} of ` : "";
+    count.textContent = part + count.dataset.all;
+  }
 }

@@ -1,19 +1,12 @@
 // Navigation. The filters and the open result are kept in the URL's fragment.
 
 const panel = byId("detail");
-const places = new Map(); // by address
-for (const row of rows) {
-  row.cells.forEach((cell, column) => {
-    for (const result of cell) places.set(result.address, { result, cell, row, column });
-  });
-}
 let opened = null;
-
-const linkAt = (row, column) => row.element.cells[column + 1]?.firstElementChild;
-const addressIn = (fragment) => new URLSearchParams(fragment.slice(1)).get("result");
+let opener = null; // the link outside the matrix that opened the panel
 
 function remember(method) {
-  const state = new URLSearchParams([...readFilters(), ...(opened ? [["result", opened.result.address]] : [])]);
+  const others = [["view", form.elements.view.value === "lines" && "lines"], ["result", opened?.result.address]];
+  const state = new URLSearchParams([...readFilters(), ...others.filter(([, value]) => value)]);
   try {
     history[method](null, "", `#${state}`);
   } catch {
@@ -21,24 +14,49 @@ function remember(method) {
   }
 }
 
+// Returns the same item on another device, or else another item of its case.
+function nearest(address) {
+  const name = address.replace(/(@[^@\]]*){1,2}$/, "");
+  const tests = [({ result }) => result.name === name, ({ row }) => [name, name.replace(/(\[.*| #\d+)$/, "")].includes(row.case.name)];
+  return tests.map((test) => [...places.values()].find(test)).find(Boolean);
+}
+
 function show(address) {
   const previous = opened && linkAt(opened.row, opened.column);
   previous?.removeAttribute("aria-current");
-  opened = places.get(address) ?? null;
+  const missing = address && !places.has(address) && `This run has no result ${address}.`;
+  opened = places.get(address) ?? (missing ? nearest(address) : null) ?? null;
+  byId("missing").hidden = !missing || Boolean(opened);
+  byId("missing").textContent = missing || "";
   panel.hidden = !opened;
   document.body.classList.toggle("reading", Boolean(opened));
-  if (!opened) return previous?.focus();
-  panel.replaceChildren(el("div", {}, detailOf(opened.result, opened.cell, opened.row.case)));
+  if (!opened) {
+    (opener ?? previous)?.focus();
+    opener = null;
+    return;
+  }
+  const warning = missing && el("p.reason", { role: "alert" }, `${missing} This is the nearest.`);
+  panel.replaceChildren(el("div", {}, closeButton(), warning, detailOf(opened.result, opened.cell, opened.row.case)));
   panel.scrollTop = 0;
   panel.focus({ preventScroll: true });
   const link = linkAt(opened.row, opened.column);
   link.ariaCurrent = "true";
-  link.scrollIntoView({ block: "nearest" });
+  if (!opener) link.scrollIntoView({ block: "nearest" });
 }
 
 function go(address) {
   show(address);
   remember("pushState");
+}
+
+function follow(link) {
+  let address = addressIn(link.hash);
+  if (link.matches(".cell")) {
+    const { result, cell } = places.get(address);
+    address = ([result, ...cell].find(({ matches }) => matches) ?? result).address;
+    opener = null;
+  } else if (!panel.contains(link)) opener = link;
+  go(address);
 }
 
 function restore() {
@@ -49,10 +67,11 @@ function restore() {
 
 function nextFailure(step) {
   const failures = [...places.values()].filter(
-    (place) => !place.row.element.hidden && (place === opened || place.result.fails_run),
+    (place) => place === opened || (place.result.matches && place.result.fails_run),
   );
   const from = opened ? failures.indexOf(opened) : Math.min(-step, 0);
   const next = failures.at((from + step) % failures.length);
+  opener = null;
   if (next) go(next.result.address);
 }
 
@@ -83,7 +102,7 @@ addEventListener("click", (event) => {
   if (event.target.id === "close") go(null);
   else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
     event.preventDefault();
-    go(addressIn(link.hash));
+    follow(link);
   }
 });
 
