@@ -13,6 +13,7 @@ from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.ranks import Placement, Placements, Ranks
 from gradharness.core.source_lines import Site
+from gradharness.core.trees import Flat
 
 T = TypeVar("T")
 Call: TypeAlias = Callable[[Arrays], Any]  # from one array for each leaf, to what f returns
@@ -77,6 +78,14 @@ class RanksDisagree(RuntimeError):
     def __init__(self, message: str, site: Site | None = None) -> None:
         super().__init__(message)
         self.site = site
+
+
+class Deadlock(RanksDisagree):
+    """No rank raises, but they do not make the same calls, so that a real job would hang."""
+
+
+def ndims_of(flat: Flat) -> dict[str, int]:
+    return {path: array.ndim for path, array in zip(flat.paths, flat.arrays, strict=True)}
 
 
 def joined(parts: Sequence[T], sizes: Sequence[int], join: Callable[[int, Sequence[T]], T]) -> T:

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from gradharness.core.dtypes import HostArray
 from gradharness.core.leaves import PLAIN_VIEW, Leaf, View
 from gradharness.core.names import BackendName, Device, Layout, Phase, Place
@@ -173,6 +175,10 @@ class Backend(ABC):
 
         `wide` says that the block uses 64-bit arrays.
         """
+
+    def raising_on_overflow(self) -> AbstractContextManager[object]:
+        """Raise `FloatingPointError` inside if an operation makes an infinity of numbers."""
+        return np.errstate(over="raise", divide="raise")
 
     def on_mesh(self, leaves: Sequence[Leaf]) -> AbstractContextManager[None]:
         """Return the context in which to `put` and use leaves that have a `sharding`."""

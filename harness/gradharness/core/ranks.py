@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from gradharness.core.trees import Flat
-
 AxisType: TypeAlias = Literal["auto", "explicit"]
 
 UNNAMED = "ranks"  # the one axis of a mesh that is given as a number
@@ -89,15 +87,24 @@ class Ranks:
         usual = tuple(REPLICATE if p.kind == "partial" else p for p in self.of(path))
         return self.stated(path, GRADIENT) or usual
 
-    def verify_outputs(self, outputs: Flat) -> None:
+    def verify_inputs(self, ndims: Mapping[str, int]) -> None:
+        """Raise `ValueError` if the placements do not fit the inputs, which have these axes."""
+        for name in (name.removesuffix(GRADIENT) for name in self.placements):
+            if not lies_in(name, "output") and not any(lies_in(path, name) for path in ndims):
+                known = ", ".join([*list(ndims)[:20], "output"])
+                raise ValueError(f"placements names {name!r}, but the arrays are {known}")
+        for path, ndim in ndims.items():
+            self._verify_shape(path, ndim)
+
+    def verify_outputs(self, ndims: Mapping[str, int]) -> None:
         """Raise `ValueError` if what is stated of the outputs does not fit them."""
         for name in (name.removesuffix(GRADIENT) for name in self.placements):
-            if lies_in(name, "output") and not any(lies_in(path, name) for path in outputs.paths):
-                raise ValueError(f"placements names {name}, but f returns {outputs.paths}")
-        for path, output in zip(outputs.paths, outputs.arrays, strict=True):
-            self.verify_shape(path, output.ndim)
+            if lies_in(name, "output") and not any(lies_in(path, name) for path in ndims):
+                raise ValueError(f"placements names {name}, but f returns {', '.join(ndims)}")
+        for path, ndim in ndims.items():
+            self._verify_shape(path, ndim)
 
-    def verify_shape(self, path: str, ndim: int) -> None:
+    def _verify_shape(self, path: str, ndim: int) -> None:
         """Raise `ValueError` if the array is to be sharded along an axis that it lacks."""
         for placement in (*self.of(path), *self.of_gradient(path)):
             if placement.kind == "shard" and not -ndim <= placement.axis < ndim:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gradharness.backends.distributed import DISTRIBUTED, engine_of
-from gradharness.core.ranks import GRADIENT, Ranks, lies_in
+from gradharness.core.ranks import Ranks
 from gradharness.run.problem import Function, Problem
 
 
@@ -14,10 +14,10 @@ def distributed(problem: Problem, ranks: Ranks) -> Problem:
     """
     subject, reference, backend = problem.subject, problem.reference, problem.subject.backend
     engine = engine_of(backend)
-    _verify(problem, ranks)
+    ranks.verify_inputs({leaf.path: leaf.value.ndim for leaf in problem.leaves})
     leaves = engine.placed(backend, problem.leaves, ranks)
     call = engine.on_ranks(backend, subject.call, leaves, ranks)
-    together = Function(backend, call, subject.site)
+    together = subject if call is subject.call else Function(backend, call, subject.site)
     runs = ranks.count if backend.name == "torch" else 1  # An allowance is for each run of f.
     allow = {guard: count * runs for guard, count in problem.policy.allow.items()}
     if reference is subject:
@@ -33,13 +33,3 @@ def distributed(problem: Problem, ranks: Ranks) -> Problem:
         ranks=ranks,
         on_ranks=lambda other: distributed(problem, other),
     )
-
-
-def _verify(problem: Problem, ranks: Ranks) -> None:
-    paths = [leaf.path for leaf in problem.leaves]
-    for name in (name.removesuffix(GRADIENT) for name in ranks.placements):
-        if not lies_in(name, "output") and not any(lies_in(path, name) for path in paths):
-            known = ", ".join([*paths[:20], "output"])
-            raise ValueError(f"placements names {name!r}, but the arrays are {known}")
-    for leaf in problem.leaves:
-        ranks.verify_shape(leaf.path, leaf.value.ndim)

@@ -6,7 +6,7 @@ are imported where they are used.
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -133,6 +133,11 @@ class JaxBackend(Containers, Backend):
 
     def evaluating(self, seed: int, *, wide: bool) -> AbstractContextManager[None]:
         return settings.evaluating(self._pair, wide=wide)  # JAX has no global generator to seed.
+
+    @contextlib.contextmanager
+    def raising_on_overflow(self) -> Iterator[None]:
+        with jax.disable_jit(), jax.debug_infs(True):
+            yield
 
     def hooks(self) -> AbstractContextManager[None]:
         from gradharness.backends.jax.hooks import installed

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from gradharness.backends.distributed import Call, Parts, RankLog
+from gradharness.backends.distributed import Call, Parts, RankLog, ndims_of
 from gradharness.backends.jax import collectives, meshes
 from gradharness.backends.jax.devices import devices_on
 from gradharness.backends.jax.meshes import Spread
@@ -84,7 +84,7 @@ def on_ranks(backend: Backend, call: Call, leaves: Sequence[Leaf], ranks: Ranks)
 
     def function(arrays: Arrays) -> Any:
         outputs = flatten(call(arrays), backend, "output")
-        ranks.verify_outputs(outputs)
+        ranks.verify_outputs(ndims_of(outputs))
         return outputs.rebuild(list(map(laid_out, outputs.paths, outputs.arrays)))
 
     return function

@@ -21,6 +21,7 @@ from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
 from gradharness.backends.torch.hooks import canaries, origins, rules
 from gradharness.backends.torch.module_copy import TorchTreeAdapter, trainable
+from gradharness.backends.torch.overflow import RaisingOnOverflow
 from gradharness.backends.torch.sim.lazy.questions import no_autocast
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
@@ -56,6 +57,7 @@ class TorchBackend(TorchTreeAdapter, Backend):
     jvp = staticmethod(transforms.jvp)
     vmap = staticmethod(transforms.vmap)
     needs_differentiation = staticmethod(transforms.lacks_graph)
+    raising_on_overflow = staticmethod(RaisingOnOverflow)
     count_operations = staticmethod(counting.count_operations)
 
     def __init__(self, device: Device) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradharness.backends import get_backend
+from gradharness.backends.distributed import DISTRIBUTED
 from gradharness.backends.protocol import Backend
 from gradharness.cases.build.input_values import leaf_of
 from gradharness.cases.build.loaded_code import LoadedCode, publish_source, snippets_on
@@ -18,12 +19,14 @@ from gradharness.cases.schema import literals
 from gradharness.cases.schema.case import Case
 from gradharness.cases.schema.consistency import fits
 from gradharness.cases.schema.inputs import ArraySpec, ModuleSpec, StructSpec, walk
+from gradharness.cases.schema.ranks import evened
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.trees import Flat
 from gradharness.oracle.thresholds import Tolerance
 from gradharness.run.capture import capture
+from gradharness.run.distributed import distributed
 from gradharness.run.observe import RunFailed, evaluate
 from gradharness.run.problem import Expectation, Function, Policy, Problem
 
@@ -81,19 +84,19 @@ class ProblemBuilder:
     def problem(self, variant: Case, *, scalable: bool = True) -> Problem:
         """Build a variant that has other sizes, arrays or containers, and no `expect`."""
         structs = (s.struct for _, _, s in walk(variant.inputs) if isinstance(s, StructSpec))
-        signature = _Signature((*variant.sizes.values(), *structs), variant)
+        constants = (repr(spec.const) for spec in variant.choices.values())
+        signature = _Signature((*variant.sizes.values(), *structs, *constants), variant)
         with self._located():
             subject, reference, module_leaves = self._functions(signature)
             leaves = list(self._leaves(variant, module_leaves))
-        problem = Problem(subject, reference, leaves, self._policy)
+            problem = _on_ranks(Problem(subject, reference, leaves, self._policy), variant)
         if not scalable:
             return problem
+        scaled = [n for n in self.used_dims if not variant.dims[n].loop and n not in variant.ranks]
         return replace(
             problem,
-            dims={
-                n: _scaling_sizes(variant, n) for n in self.used_dims if not variant.dims[n].loop
-            },
-            resized=lambda dim, size: self.problem(resized(variant, {dim: size}), scalable=False),
+            dims={name: _scaling_sizes(variant, name) for name in scaled},
+            resized=lambda dim, size: self.problem(_scaled(variant, dim, size), scalable=False),
         )
 
     def _leaves(self, variant: Case, module_leaves: dict[str, list[Leaf]]) -> Iterator[Leaf]:
@@ -112,6 +115,21 @@ class ProblemBuilder:
             yield
         except Invalid as invalid:
             raise self.case.origin.error(invalid) from None
+
+
+def _on_ranks(problem: Problem, case: Case) -> Problem:
+    """Run f on the case's ranks. A backend that has none runs it plainly, as the reference."""
+    if (mesh := case.mesh) is None or problem.subject.backend.name not in DISTRIBUTED:
+        return problem
+    try:
+        return distributed(problem, mesh)
+    except ValueError as error:
+        raise Invalid(str(error), "placements") from None
+
+
+def _scaled(case: Case, dim: str, size: int) -> Case:
+    sizes, mesh = case.sizes | {dim: size}, case.mesh
+    return resized(case, evened(mesh, case.arrays, sizes, {}) if mesh else sizes)
 
 
 def _functions(

@@ -3,16 +3,26 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from gradharness.cases.errors import Origin
 from gradharness.cases.schema import field_types as types
 from gradharness.cases.schema import sections
 from gradharness.cases.schema.field_types import Keyed, Several
-from gradharness.cases.schema.inputs import ArraySpec, Input, ModuleSpec, dims_of, rewritten, walk
+from gradharness.cases.schema.inputs import (
+    ArraySpec,
+    ConstSpec,
+    Input,
+    ModuleSpec,
+    dims_of,
+    rewritten,
+    walk,
+)
+from gradharness.cases.schema.ranks import MeshAxes, ranks_of, with_axes_as_dims
 from gradharness.cases.schema.sections import Rules, ToleranceSpec, code_for
 from gradharness.core import names
+from gradharness.core.ranks import AxisType, Ranks
 from gradharness.core.results import CaseInfo
 
 
@@ -28,6 +38,9 @@ class Case(Rules):
     named_backends: Several[types.BackendName] | None = Field(None, alias="backends")
     dims: Keyed[types.PythonName, sections.ShortDim] = Field(default_factory=dict)
     inputs: Keyed[types.PythonName, Input]
+    ranks: MeshAxes = Field(default_factory=list)  # the dims that are the axes of a mesh
+    placements: dict[str, Any] = Field(default_factory=dict)
+    axis_type: Annotated[AxisType, types.word("axis type", AxisType)] = "auto"
     code: sections.Code
     bugs: Keyed[types.ItemName, sections.Bug] = Field(default_factory=dict)
     expect: sections.Expect | None = None
@@ -41,6 +54,13 @@ class Case(Rules):
 
     origin: SkipJsonSchema[InstanceOf[Origin]] = Field(default_factory=Origin)
     variables: SkipJsonSchema[dict[str, Any]] = Field(default_factory=dict)  # from `matrix`
+
+    _axes_as_dims = model_validator(mode="before")(with_axes_as_dims)
+
+    @property
+    def mesh(self) -> Ranks | None:
+        sizes = {name: self.dims[name].default for name in self.ranks}
+        return ranks_of(sizes, self.placements, self.axis_type) if sizes else None
 
     @property
     def backends(self) -> list[names.BackendName]:
@@ -71,8 +91,13 @@ class Case(Rules):
 
     @property
     def written_dims(self) -> set[str]:
-        """The dims that the inputs name. A module's factory may take others."""
-        return {dim for _, _, spec in walk(self.inputs) for _, dim in dims_of(spec)}
+        """The dims that the inputs and `ranks` name. A module's factory may take others."""
+        return {*self.ranks, *(dim for _, _, spec in walk(self.inputs) for _, dim in dims_of(spec))}
+
+    @property
+    def choices(self) -> dict[str, ConstSpec]:
+        """The constants that fuzzing draws other values for."""
+        return {p: s for p, _, s in walk(self.inputs) if isinstance(s, ConstSpec) and s.choices}
 
     @property
     def fuzzes(self) -> bool:
@@ -80,6 +105,7 @@ class Case(Rules):
             self.written_dims
             or (self.modules and self.dims)
             or any(spec.shape is not None for spec in self.arrays.values())
+            or self.choices
             or self.fuzz.programs
             or self.fuzz.dtypes
             or self.fuzz.containers

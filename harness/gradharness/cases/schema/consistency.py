@@ -11,6 +11,7 @@ from gradharness.cases.schema.case import Case
 from gradharness.cases.schema.inputs import ArraySpec, dims_of, walk
 from gradharness.cases.schema.sections import code_for
 from gradharness.core.names import OPT_IN
+from gradharness.core.ranks import MOST_RANKS
 
 _LARGEST = {
     "float16": 65504.0,
@@ -24,7 +25,7 @@ _LARGEST = {
 
 def verify(case: Case) -> None:
     """Raise `Invalid` for the first inconsistency."""
-    for part in (_backends, _inputs, _expectation, _bugs, _rules, _fuzz):
+    for part in (_backends, _inputs, _ranks, _expectation, _bugs, _rules, _fuzz):
         part(case)
 
 
@@ -43,6 +44,21 @@ def _backends(case: Case) -> None:
     for backend in case.backends:
         if not code_for(case.code, backend):
             raise Invalid(f"there is no code for {backend}, and no default", "backends")
+
+
+def _ranks(case: Case) -> None:
+    for name in case.ranks:
+        if name not in case.dims:
+            raise Invalid(unknown("dim", name, case.dims), "ranks")
+    if case.placements and not case.ranks:
+        raise Invalid("needs `ranks` too, as in ranks: 2", "placements")
+    if (mesh := case.mesh) is not None and not case.modules:
+        try:
+            mesh.verify_inputs(
+                {p: len(s.example_shape(case.sizes)) for p, s in case.arrays.items()}
+            )
+        except ValueError as error:
+            raise Invalid(str(error), "placements") from None
 
 
 def _inputs(case: Case) -> None:
@@ -91,6 +107,8 @@ def _holds(spec: ArraySpec, number: complex) -> bool:
 
 
 def _verify_at(case: Case, dims: Mapping[str, int]) -> None:
+    if not 1 <= math.prod(dims.get(name, 1) for name in case.ranks) <= MOST_RANKS:
+        raise Invalid(f"expected from 1 to {MOST_RANKS} ranks", "ranks")
     total = 0
     for _, key, spec in walk(case.inputs):
         if not isinstance(spec, ArraySpec):

@@ -141,6 +141,7 @@ class ArraySpec(Model):
 
 class ConstSpec(Model):
     const: Any
+    choices: list[Any] | None = None  # further values, for fuzzing
 
 
 class SizeSpec(Model):

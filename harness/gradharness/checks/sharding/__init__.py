@@ -34,7 +34,7 @@ def sharding(trial: NumericTrial) -> Iterator[Report]:
     if not _is_distributed(trial):
         yield Remark("sharding", "not_applicable", "f runs on one device")
         return
-    log = _logged(trial)
+    log = log_of(trial)
     reports: list[Report] = [*_outputs(trial, log)]
     reports = reports or [*_on_one_rank(trial, log), *_gradients(trial, trial, log)]
     yield from reports
@@ -42,7 +42,7 @@ def sharding(trial: NumericTrial) -> Iterator[Report]:
     if any(isinstance(report, Finding) for report in reports):
         return
     for label, use in trial.partial_uses.items():
-        if found := [introduced(label, one) for one in _gradients(trial, use, _logged(use))]:
+        if found := [introduced(label, one) for one in _gradients(trial, use, log_of(use))]:
             yield from found
             return
 
@@ -53,7 +53,7 @@ def _is_distributed(trial: Trial) -> bool:
     return trial.problem.ranks is not None or any(array.sharding for array in arrays)
 
 
-def _logged(trial: Trial) -> RankLog:
+def log_of(trial: Trial) -> RankLog:
     """Repeat a trial's first run, and log what each rank holds."""
     subject, leaves, backend = trial.problem.subject, trial.problem.leaves, trial.backend
     cotangents, paths = trial.observation.cotangents, list(trial.outputs)

@@ -14,6 +14,10 @@ from gradharness.suite.fuzz.space import Contents, Draw, Signature, Space
 # The default budget covers every edge case and a few more signatures, within these bounds.
 _FEWEST_DRAWS, _MOST_DRAWS, _BEYOND_EDGES = 64, 160, 8
 _MOST_POINTS = 2000  # All are drawn before anything runs. A larger budget repeats them.
+# One element more than a whole number of blocks, for kernels with blocks of 32 or 64.
+_PAST_BLOCKS = (65, 33)
+_FEW_ELEMENTS = 2**13
+_EDGE_CONSTANTS = 24  # combinations of constants that are tried at the example's sizes
 Sizes = tuple[int, ...]
 
 
@@ -42,21 +46,55 @@ def plan(space: Space, seed: int, budget: int | None, *, compiles: bool) -> list
 
 def _edge_signatures(space: Space) -> list[Signature]:
     example = tuple(space.case.sizes[name] for name in space.dims)
-    edges = dict.fromkeys(_edge_sizes(list(space.dims.values()), example))
+    first, *others = _edge_sizes(list(space.dims.values()), example)
+    ones = 2 + len(example)  # A small budget is better spent on the edges up to here.
+    ranks, large = _each_number_of_ranks(space, example), _past_blocks(space, first)
+    edges = dict.fromkeys([first, *ranks, *others[:ones], *large, *others[ones:]])
     sizes = list(filter(space.admits, edges))
     if not sizes:
         return []
-    kinds = range(1, max(len(space.dtypes), len(space.containers)))
-    widened = [Signature(sizes[0], k % len(space.dtypes), k % len(space.containers)) for k in kinds]
+    counts = len(space.dtypes), len(space.containers), len(space.constants)
+    kinds = range(1, max(*counts[:2], min(counts[2], _EDGE_CONSTANTS)))
+    widened = [Signature(sizes[0], *(k % count for count in counts)) for k in kinds]
     return [Signature(sizes[0]), *widened, *map(Signature, sizes[1:])]
+
+
+def _past_blocks(space: Space, example: Sizes) -> Iterator[Sizes]:
+    """Yield large sizes for the dims that have no `max`: all at once if that is cheap."""
+
+    def enlarged(size: int, names: Sequence[str]) -> Sizes:
+        return tuple(
+            max(n, size) if d in names else n for d, n in zip(space.dims, example, strict=True)
+        )
+
+    for size in _PAST_BLOCKS:
+        if space.elements(together := enlarged(size, space.unbounded)) <= _FEW_ELEMENTS:
+            yield together
+    # Alone, a dim is also the longest, and the others are too short to hide a fault in a sum.
+    yield from (enlarged(_PAST_BLOCKS[0], [name]) for name in space.unbounded)
+
+
+def _each_number_of_ranks(space: Space, example: Sizes) -> Iterator[Sizes]:
+    """Yield each number of ranks along each axis, with sizes that few numbers divide."""
+    for axis in space.case.ranks:
+        for count in reversed(space.dims[axis][:8]):
+            yield tuple(
+                count
+                if d == axis
+                else n
+                if d in space.case.ranks
+                else min(max(7, span[0]), span[-1])
+                for (d, span), n in zip(space.dims.items(), example, strict=True)
+            )
 
 
 def _signatures(space: Space, edges: list[Signature], count: int, seed: int) -> list[Signature]:
     if len(edges) >= count:
         return edges[:count]
-    spans = (*space.dims.values(), range(len(space.dtypes)), range(len(space.containers)))
+    kinds = (range(len(kind)) for kind in (space.dtypes, space.containers, space.constants))
+    spans = (*space.dims.values(), *kinds)
     points = _points(spans, 2 * count - len(edges), seed)  # Some will be edges again.
-    drawn = (Signature(point[:-2], *point[-2:]) for point in points)
+    drawn = (Signature(point[:-3], *point[-3:]) for point in points)
     admitted = (new for new in drawn if new not in edges and space.admits(new.sizes))
     # Those that give some dim a new size go first.
     seen = {pair for signature in edges for pair in enumerate(signature.sizes)}

@@ -1,11 +1,13 @@
 """Run the checks on one draw, and excuse failures at points where f has no derivative."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from gradharness.backends.distributed import RanksDisagree
 from gradharness.cases.build.problem import ProblemBuilder, resized
+from gradharness.cases.errors import CaseError
 from gradharness.cases.schema.case import Case
 from gradharness.checks.runner import run
 from gradharness.core.dtypes import HostArray
@@ -19,11 +21,18 @@ from gradharness.oracle.thresholds import SINGULAR_JUMP
 from gradharness.report.verdict import failed_checks
 from gradharness.run.observe import RunFailed, evaluate
 from gradharness.run.problem import Problem
+from gradharness.suite.fuzz.overflow import overflows
+from gradharness.suite.fuzz.space import with_equal_shards
 
 # Scaling does not depend on the draw, and the example measures it.
 PER_DRAW = frozenset(CHECK_NAMES) - {"scaling"}
 LAYOUT_REFUSED = Remark("layout", "note", "f raises for some layouts, which were not fuzzed")
-_NUMERIC = frozenset({"error", "value", "finite", "gradient", "layout", *OPT_IN})
+UNEVEN_REFUSED = Remark("sharding", "note", "f raises for unequal shards, which were not fuzzed")
+RANKS_REFUSED = Remark(
+    "sharding", "note", "f raises on some numbers of ranks, which were not fuzzed"
+)
+_NUMERIC = frozenset({"sharding", "error", "value", "finite", "gradient", "layout", *OPT_IN})
+_LARGE = 8
 _NUDGE = 1e-10  # relative
 
 
@@ -36,23 +45,46 @@ def run_draw(
         result = run(replace(problem, policy=problem.policy.for_fuzzing()), only)
     except HarnessError as error:  # If it were raised to Hypothesis, that would shrink it.
         return error_result(backend.name, backend.device, str(error), None, "harness")
+    except CaseError as error:
+        if not (variant.ranks and variant.modules):
+            raise
+        # Only now is it known that a module's parameters cannot be sharded at these sizes.
+        return _undecided(builder, error.message)
     except RunFailed as failure:  # A module's factory raised at these sizes.
         site = raising_site(failure.error)
         return error_result(backend.name, backend.device, str(failure), site, fault_of(failure))
     if not blames_code(result):
         return result
-    if _raised_in_forward(result) and _layouts(variant) != _layouts(builder.case):
-        # A forward pass may refuse a layout, as `view` does: that misleads no caller.
-        as_written = run_draw(builder, variant.with_arrays(_layouts(builder.case)), only)
-        if not _raised_in_forward(as_written):
-            return replace(as_written, remarks=[*as_written.remarks, LAYOUT_REFUSED])
+    for note, easier in _easier_draws(builder.case, variant) if _raised_in_forward(result) else ():
+        if not _raised_in_forward(instead := run_draw(builder, easier, only)):
+            return replace(instead, remarks=[*instead.remarks, note])
     excusable = (failed := failed_checks(result)) and _NUMERIC.issuperset(failed)
     if excusable and _is_singular(problem, builder, variant):
-        reason = "the function is not defined, or jumps, at these values"
-        return Result(
-            backend=backend.name, device=backend.device, outcome="inconclusive", reason=reason
-        )
+        return _undecided(builder, "the function is not defined, or jumps, at these values")
+    if excusable and _has_large_values(variant) and overflows(problem):
+        return _undecided(builder, "f itself overflows at these values")
     return result
+
+
+def _undecided(builder: ProblemBuilder, reason: str) -> Result:
+    name, device = builder.backend.name, builder.backend.device
+    return Result(backend=name, device=device, outcome="inconclusive", reason=reason)
+
+
+def _easier_draws(case: Case, variant: Case) -> Iterator[tuple[Remark, Case]]:
+    """Yield the draw without each thing that a forward pass may refuse, as that misleads nobody."""
+    if _layouts(variant) != _layouts(case):
+        yield LAYOUT_REFUSED, variant.with_arrays(_layouts(case))
+    if (even := with_equal_shards(case, variant.sizes)) != variant.sizes:
+        yield UNEVEN_REFUSED, resized(variant, even)
+    elif (own := variant.sizes | {name: case.sizes[name] for name in case.ranks}) != even:
+        yield RANKS_REFUSED, resized(variant, own)
+
+
+def _has_large_values(variant: Case) -> bool:
+    """Return whether an input is beyond what a normal draw gives."""
+    values = (spec.value for spec in variant.arrays.values() if spec.value is not None)
+    return any(np.abs(np.asarray(value, complex)).max(initial=0) > _LARGE for value in values)
 
 
 def blames_code(result: Result) -> bool:
@@ -64,7 +96,12 @@ def blames_code(result: Result) -> bool:
 
 
 def _raised_in_forward(result: Result) -> bool:
-    return any(found.check == "error" and found.phase == "forward" for found in result.findings)
+    """Return whether f raised there. Ranks that would hang have not refused anything."""
+    return any(
+        found.phase == "forward"
+        and (found.check == "error" or found.exception == RanksDisagree.__name__)
+        for found in result.findings
+    )
 
 
 def _layouts(case: Case) -> dict[str, dict[str, str]]:

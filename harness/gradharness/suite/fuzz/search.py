@@ -20,7 +20,14 @@ from gradharness.run.arming import proving_once
 from gradharness.suite.fuzz import engine
 from gradharness.suite.fuzz.plan import plan
 from gradharness.suite.fuzz.programs import programs
-from gradharness.suite.fuzz.run_draw import LAYOUT_REFUSED, PER_DRAW, blames_code, run_draw
+from gradharness.suite.fuzz.run_draw import (
+    LAYOUT_REFUSED,
+    PER_DRAW,
+    RANKS_REFUSED,
+    UNEVEN_REFUSED,
+    blames_code,
+    run_draw,
+)
 from gradharness.suite.fuzz.shrinking import Shrinker, reloaded
 from gradharness.suite.fuzz.space import Space
 
@@ -45,7 +52,9 @@ def fuzz_case(
         return _fuzz_programs(case, backend, seed, examples, accept)
     started = time.monotonic()
     builder = ProblemBuilder(case, backend, seed=seed)
-    space = Space(case, builder.used_dims, has_layouts=backend.mutable)
+    space = Space(
+        case, builder.used_dims, has_layouts=backend.mutable, equal_shards=backend.name == "jax"
+    )
     subject = builder.problem(case, scalable=False).subject
     budget = case.fuzz.examples if examples is None else examples
     draws = plan(space, builder.seed, budget, compiles=subject.staged is not subject)
@@ -144,10 +153,12 @@ class _Tally:
 
     def add(self, variant: Case, result: Result) -> None:
         self.draws += 1
-        for dim, sizes in self._sizes.items():
+        refused = [note for note in (UNEVEN_REFUSED, RANKS_REFUSED) if note in result.remarks]
+        self._notes += refused
+        for dim, sizes in () if refused else self._sizes.items():
             sizes.add(variant.sizes[dim])
         if LAYOUT_REFUSED in result.remarks:
-            self._notes = [LAYOUT_REFUSED]
+            self._notes.append(LAYOUT_REFUSED)
         else:
             self._layouts |= {spec.layout for spec in variant.arrays.values()}
         self._dtypes |= {spec.dtype for spec in variant.arrays.values()}

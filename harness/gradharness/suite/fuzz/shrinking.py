@@ -59,6 +59,7 @@ class Shrinker:
         if not self._fails_by_itself(text):
             notes.append("the shrunk case did not fail when run by itself")
         parts = [f"{dim}={case.sizes[dim]}" for dim in builder.used_dims]
+        parts += [f"{path}={spec.const!r}" for path, spec in case.choices.items()]
         parts += [
             f"{path} {a.layout}" for path, a in case.arrays.items() if a.layout != "contiguous"
         ]

@@ -1,5 +1,6 @@
 """What may vary between the draws of a case, and how a draw becomes a case with fixed values."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from gradharness.cases.schema import inputs
 from gradharness.cases.schema.case import Case
 from gradharness.cases.schema.consistency import fits
 from gradharness.cases.schema.inputs import ArraySpec, Spec, StructSpec
+from gradharness.cases.schema.ranks import evened, uneven_axes
 from gradharness.cases.schema.sections import Pattern
 from gradharness.core.dtypes import HostArray, is_complex
 from gradharness.core.names import Layout
@@ -25,6 +27,7 @@ _FEWEST_AXES: dict[Layout, int] = {
     "strided": 1,
     "broadcast": 1,
 }
+_COMBINATIONS = 256  # of the constants' choices
 _ELEMENTS = 2**20  # per draw, unless the example is about as large; more would be slow
 
 
@@ -34,6 +37,7 @@ class Signature(NamedTuple):
     sizes: tuple[int, ...]
     dtype: int = 0
     container: int = 0
+    constants: int = 0  # one combination of the constants' choices
 
 
 class Contents(NamedTuple):
@@ -51,31 +55,47 @@ class Draw:
 
 
 class Space:
-    def __init__(self, case: Case, dims: list[str], *, has_layouts: bool) -> None:
+    def __init__(
+        self, case: Case, dims: list[str], *, has_layouts: bool, equal_shards: bool = False
+    ) -> None:
         self.case, self.arrays, fuzz = case, case.arrays, case.fuzz
         self.dims = {name: case.fuzzed_sizes(name) for name in dims}
+        # The dims that the case sets no upper bound for, which also get a few larger sizes.
+        self.unbounded = [name for name in dims if _is_unbounded(case, name)]
+        self._mesh = case.mesh if equal_shards else None
         axes = max((len(s.drawn_shape(case.sizes)) for s in self.arrays.values()), default=0)
         self.layouts: list[Layout] = [
             layout
             for layout, fewest in _FEWEST_AXES.items()
             if has_layouts and fewest <= axes and layout in (fuzz.layouts or _FEWEST_AXES)
         ] or ["contiguous"]
-        # Large values only on request: they overflow much code that is right for its purpose.
-        wanted = fuzz.values or set(get_args(Pattern)) - {"large"}
-        self.patterns: list[Pattern] = [p for p in get_args(Pattern) if p in wanted]
+        self.patterns: list[Pattern] = [
+            pattern for pattern in get_args(Pattern) if pattern in (fuzz.values or [pattern])
+        ]
         # None stands for what the case itself says.
         self.dtypes = [None, *(fuzz.dtypes or ())]
         self.containers = [None, *(fuzz.containers or ())]
+        self.constants = _combinations(case)
         self._most_elements = max(_ELEMENTS, 16 * self._elements(case.sizes))
 
     def admits(self, sizes: tuple[int, ...]) -> bool:
         """Return whether these sizes can be drawn: a shape `[n - 2]` rules out n = 1."""
+        dims = self._dims(sizes)
+        if self._mesh and any(uneven_axes(self._mesh, self.arrays, dims)):
+            return False
+        return fits(self.case, dims) and self.elements(sizes) <= self._most_elements
+
+    def elements(self, sizes: tuple[int, ...]) -> int:
+        return self._elements(self._dims(sizes))
+
+    def _dims(self, sizes: tuple[int, ...]) -> dict[str, int]:
         dims = self.case.sizes | dict(zip(self.dims, sizes, strict=True))
-        return fits(self.case, dims) and self._elements(dims) <= self._most_elements
+        return with_equal_shards(self.case, dims) if self._mesh else dims
 
     def variant(self, draw: Draw) -> Case:
         """Return the case with the sizes, containers, layouts and values of this draw."""
-        case = resized(self.case, dict(zip(self.dims, draw.signature.sizes, strict=True)))
+        case = resized(self.case, self._dims(draw.signature.sizes))
+        constants = self.constants[draw.signature.constants]
         choices = dict(zip(self.arrays, zip(*draw.contents, strict=True), strict=True))
         dtype, container = (
             self.dtypes[draw.signature.dtype],
@@ -85,6 +105,8 @@ class Space:
         def change(path: str, spec: Spec) -> Spec:
             if isinstance(spec, StructSpec) and container and _can_become(spec, container):
                 return spec.model_copy(update={"struct": container})
+            if path in constants:
+                return spec.model_copy(update={"const": constants[path]})
             if not isinstance(spec, ArraySpec):
                 return spec
             layout, pattern = self.layouts[choices[path][0]], self.patterns[choices[path][1]]
@@ -102,6 +124,32 @@ class Space:
 
     def _elements(self, dims: dict[str, int]) -> int:
         return sum(math.prod(spec.drawn_shape(dims)) for spec in self.arrays.values())
+
+
+def _is_unbounded(case: Case, name: str) -> bool:
+    stated = case.dims[name].max, getattr(case.fuzz.dims.get(name), "max", None)
+    return stated == (None, None) and name not in case.ranks
+
+
+def with_equal_shards(case: Case, dims: Mapping[str, int]) -> dict[str, int]:
+    """Round the dims so that each rank's shard is as long as the others', as JAX requires."""
+    mesh = case.mesh
+    most = {name: case.fuzzed_sizes(name)[-1] for name in dims if not _is_unbounded(case, name)}
+    return evened(mesh, case.arrays, dims, most) if mesh else dict(dims)
+
+
+def _combinations(case: Case) -> list[dict[str, Any]]:
+    """Return values for the constants: the example's, then one changed, then two, and so on."""
+    choices, combinations = case.choices, []
+    changed = (c for n in range(len(choices) + 1) for c in itertools.combinations(choices, n))
+    for paths in itertools.islice(changed, _COMBINATIONS):
+        others = [
+            [v for v in choices[p].choices or () if repr(v) != repr(choices[p].const)]
+            for p in paths
+        ]
+        products = itertools.islice(itertools.product(*others), _COMBINATIONS)
+        combinations += [dict(zip(paths, values, strict=True)) for values in products]
+    return combinations[:_COMBINATIONS]
 
 
 def _can_become(spec: StructSpec, container: str) -> bool:
@@ -150,11 +198,20 @@ def _with_zeros(values: HostArray, rng: Generator) -> HostArray:
     return np.where(zero, 0, values)
 
 
+def _enlarged(values: HostArray, rng: Generator) -> HostArray:
+    """Multiply by 16, and put one element at each end where `exp` overflows in float32."""
+    large = np.array(values * 16)
+    ends = rng.permutation([-1, 1]) * rng.uniform(96, 128, 2)
+    chosen = rng.permutation(large.size)[:2]
+    large.flat[chosen] = ends[: len(chosen)]
+    return large
+
+
 _CHANGES: dict[Pattern, Callable[[HostArray, Generator], HostArray]] = {
     "zeros": _with_zeros,
     "whole": lambda values, _: np.round(values * 1.5),
     "negative": lambda values, _: np.where(values.real > 0, -values, values),
     "positive": lambda values, _: np.where(values.real < 0, -values, values),
     "small": lambda values, _: values / 256,
-    "large": lambda values, _: values * 16,
+    "large": _enlarged,
 }

@@ -1,0 +1,128 @@
+"""What the default draws reach: ranks, sizes past a block, large values and constants."""
+
+from pathlib import Path
+
+import pytest
+
+from gradharness.backends import get_backend
+from gradharness.cases.build.problem import build_problem
+from gradharness.cases.errors import CaseError
+from gradharness.cases.loading import load_bytes
+from gradharness.checks.runner import run
+from gradharness.suite.fuzz.search import fuzz_case
+
+HEAD = "title: t\ndims: {n: 4}\ninputs: {x: {shape: [n]}}\n"
+ROWS = HEAD + "ranks: 2\nplacements: {x: shard(0), output: shard(0)}\n"
+
+
+def loaded(text):
+    (case,) = load_bytes(text.encode(), Path("case.yaml"))
+    return case
+
+
+def fuzzed(text, backend="numpy", examples=None, seed=0):
+    return fuzz_case(loaded(text), get_backend(backend, "sim"), seed=seed, examples=examples)
+
+
+def with_rule(forward, backward, head=HEAD, arguments="x"):
+    return f"""{head}code: |
+  from gradharness import custom_vjp
+  f = custom_vjp(lambda {arguments}: {forward})
+  f.backward(lambda g, {arguments}: {backward})
+"""
+
+
+@pytest.mark.parametrize("block", [32, 64])
+def test_a_dim_with_no_max_reaches_past_a_block(block):
+    text = with_rule("x * x", f"xp.where(xp.arange(len(x)) < {block}, 2 * x * g, 0 * g)")
+    assert fuzzed(text).reason.endswith(f"shrunk to n={block + 1}")
+    assert fuzzed(text.replace("n: 4", "n: {default: 4, max: 32}")).outcome == "passed"
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_a_rule_that_overflows_is_found(backend, seed):
+    text = with_rule("xp.logaddexp(x, 0 * x)", "g * xp.exp(x) / (1 + xp.exp(x))")
+    result = fuzzed(text, backend, seed=seed)
+    assert (result.checks["finite"], result.fuzz.draws < 10) == ("failed", True)
+
+
+@pytest.mark.parametrize("body", ["1 / (1 + xp.exp(-x))", "xp.exp(x) / xp.sum(xp.exp(x))"])
+@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+def test_a_function_that_itself_overflows_raises_no_alarm(backend, body):
+    rest = f"backends: {backend}\nfuzz: {{dims: {{n: 4}}}}\ncode: 'f = lambda x: {body}'"
+    result = fuzzed(HEAD + rest, backend, 32)
+    assert (result.outcome, result.fuzz.undecided > 0) == ("passed", True)
+
+
+def test_a_constant_is_drawn_from_its_choices():
+    head = HEAD.replace("[n]}", "[n, n]}, axis: {const: 0, choices: [0, 1]}")
+    rule = "(xp.broadcast_to(g[None, :], x.shape), None)"
+    result = fuzzed(with_rule("xp.sum(x, axis=axis)", rule, head, "x, axis"))
+    assert result.reason.endswith("shrunk to n=2, axis=1")
+    shrunk = build_problem(loaded(result.fuzz.shrunk_case), get_backend("numpy"), seed=0)
+    assert run(shrunk).outcome == "failed"
+
+
+def on_torch(body, head=ROWS):
+    lines = "\n".join(f"    {line}" for line in body)
+    return f"{head}code:\n  torch: |\n    import torch.distributed as dist\n{lines}"
+
+
+def test_the_number_of_ranks_is_drawn():
+    body = [
+        "def f(x):",
+        "    if x.requires_grad:",
+        "        x.register_hook(lambda g: g * (1 if dist.get_rank() < 2 else 2))",
+        "    return x * x",
+    ]
+    result = fuzzed(on_torch(body), "torch")
+    assert result.reason.endswith("shrunk to n=3, ranks=3")
+    shrunk = loaded(result.fuzz.shrunk_case)
+    assert run(build_problem(shrunk, get_backend("torch", "sim"), seed=0)).outcome == "failed"
+
+
+def test_a_rank_with_an_empty_shard_must_still_take_part():
+    body = ["def f(x):", "    if len(x):", "        dist.barrier()", "    return x * x"]
+    result = fuzzed(on_torch(body), "torch")
+    assert result.reason.endswith("shrunk to n=1, ranks=2")
+    assert "would hang" in result.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("refusal", "note"),
+    [
+        ("dist.all_gather([x.detach().clone() for _ in range(count)], x.contiguous())", "unequal"),
+        ("assert count == 2", "numbers of ranks"),
+    ],
+)
+def test_f_may_refuse_unequal_shards_or_other_ranks(refusal, note):
+    body = ["def f(x):", "    count = dist.get_world_size()", f"    {refusal}", "    return x * x"]
+    result = fuzzed(on_torch(body, ROWS + "fuzz: {layouts: contiguous}\n"), "torch", 16)
+    assert result.outcome == "passed"
+    assert any(note in remark.message for remark in result.remarks)
+
+
+def test_jax_gets_only_equal_shards():
+    result = fuzzed(ROWS + "code: {jax: 'f = lambda x: xp.sin(x)'}", "jax", 32)
+    assert (result.outcome, result.fuzz.undecided) == ("passed", 0)
+    assert result.fuzz.sizes["ranks"] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("ranks: 0", "expected a number of ranks"),
+        ("ranks: 65", "from 1 to 64 ranks"),
+        ("ranks: {n: 2}", "n is a dim already"),
+        ("ranks: m", "dim 'm'"),
+        ("placements: {x: shard(0)}", "needs `ranks` too"),
+        ("ranks: 2\nplacements: {x: shard(1)}", "x has 1 axis"),
+        ("ranks: 2\nplacements: {y: shard(0)}", "the arrays are x, output"),
+        ("ranks: 2\nplacements: {x: split}", "expected replicate, shard(axis)"),
+    ],
+)
+def test_a_mistake_in_the_mesh_is_reported_on_loading(keys, words):
+    error = loaded(f"{HEAD}{keys}\ncode: f = abs")
+    assert isinstance(error, CaseError)
+    assert words in error.message
