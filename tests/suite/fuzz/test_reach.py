@@ -47,9 +47,12 @@ def test_a_rule_that_overflows_is_found(backend, seed):
     assert (result.checks["finite"], result.fuzz.draws < 10) == ("failed", True)
 
 
-@pytest.mark.parametrize("body", ["1 / (1 + xp.exp(-x))", "xp.exp(x) / xp.sum(xp.exp(x))"])
+@pytest.mark.parametrize(
+    "body",
+    ["1 / (1 + xp.exp(-x))", "xp.exp(x) / xp.sum(xp.exp(x))", "xp.log(1 - xp.tanh(x) ** 2 + 1e-6)"],
+)
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
-def test_a_function_that_itself_overflows_raises_no_alarm(backend, body):
+def test_a_function_that_itself_overflows_or_saturates_raises_no_alarm(backend, body):
     rest = f"backends: {backend}\nfuzz: {{dims: {{n: 4}}}}\ncode: 'f = lambda x: {body}'"
     result = fuzzed(HEAD + rest, backend, 32)
     assert (result.outcome, result.fuzz.undecided > 0) == ("passed", True)

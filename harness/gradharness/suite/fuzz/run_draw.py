@@ -21,6 +21,7 @@ from gradharness.oracle.thresholds import SINGULAR_JUMP
 from gradharness.report.verdict import failed_checks
 from gradharness.run.observe import RunFailed, evaluate
 from gradharness.run.problem import Problem
+from gradharness.run.trial import in_float64, widened
 from gradharness.suite.fuzz.overflow import overflows
 from gradharness.suite.fuzz.space import with_equal_shards
 
@@ -61,8 +62,11 @@ def run_draw(
     excusable = (failed := failed_checks(result)) and _NUMERIC.issuperset(failed)
     if excusable and _is_singular(problem, builder, variant):
         return _undecided(builder, "the function is not defined, or jumps, at these values")
-    if excusable and _has_large_values(variant) and overflows(problem):
-        return _undecided(builder, "f itself overflows at these values")
+    if excusable and _has_large_values(variant):
+        if overflows(problem):
+            return _undecided(builder, "f itself overflows at these values")
+        if "finite" not in failed and _passes_in_float64(problem, failed):
+            return _undecided(builder, "f saturates, and loses its digits, at these values")
     return result
 
 
@@ -79,6 +83,13 @@ def _easier_draws(case: Case, variant: Case) -> Iterator[tuple[Remark, Case]]:
         yield UNEVEN_REFUSED, resized(variant, even)
     elif (own := variant.sizes | {name: case.sizes[name] for name in case.ranks}) != even:
         yield RANKS_REFUSED, resized(variant, own)
+
+
+def _passes_in_float64(problem: Problem, checks: Collection[CheckName]) -> bool:
+    if in_float64(problem.leaves) or "error" in checks:
+        return False
+    wide = replace(problem, leaves=widened(problem.leaves), policy=problem.policy.for_fuzzing())
+    return run(wide, {*checks, "error"}).outcome == "passed"
 
 
 def _has_large_values(variant: Case) -> bool:
