@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gradharness.api.drop_ins.checkers import check_grads, gradcheck, gradgradcheck
     from gradharness.api.guard import guard
     from gradharness.api.placement import accelerator, device_of, namespace, to_device, to_host
+    from gradharness.api.simulate import simulate_cuda
     from gradharness.core.errors import CheckFailed, NotVerified
     from gradharness.hooking.recorder import allow_scalar
 
@@ -30,6 +31,7 @@ __all__ = [
     "gradgradcheck",
     "guard",
     "namespace",
+    "simulate_cuda",
     "to_device",
     "to_host",
 ]
@@ -48,6 +50,7 @@ _MODULE_OF = {
     "gradgradcheck": "api.drop_ins.checkers",
     "guard": "api.guard",
     "namespace": "api.placement",
+    "simulate_cuda": "api.simulate",
     "to_device": "api.placement",
     "to_host": "api.placement",
 }

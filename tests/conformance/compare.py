@@ -32,6 +32,8 @@ def disagreements(library, device, expression):
         for _ in ("cold", "warm"):
             error, result = _run(library, device, expression)
             found = dict(_compare(expression, row, error, result.events)) | found
+        if library == "torch" and not (error or row.raises):
+            found |= _compare_waits(row, _run(library, device, expression, "sync")[1])
     if device == "cuda" and not error:
         live = result.audit["forward"].device_to_host
         if bool(live) != bool(row.device_to_host):
@@ -42,10 +44,20 @@ def disagreements(library, device, expression):
     return found
 
 
-def _run(library, device, expression):
+def _compare_waits(row, result):
+    ours = [found.message for found in result.findings if found.check == "sync"]
+    # torch's debug mode does not see the copies that cuSOLVER and others make for themselves.
+    if bool(ours) != bool(row.waits) and not (ours and row.device_to_host):
+        return {"sync": f"the GPU waits {row.waits} times; we saw {ours}"}
+    return {}
+
+
+def _run(library, device, expression, checks=()):
     backend, scope = _bench(library, device)
     names, error = scope.fresh(), None
-    everything = guard(backend.name, device=device, allow=dict.fromkeys(GUARDS, "any"))
+    everything = guard(
+        backend.name, device=device, allow=dict.fromkeys(GUARDS, "any"), checks=checks
+    )
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
             with everything as seen:

@@ -60,12 +60,13 @@ def measure(library, expression):
         names, raised = scope.fresh(), ""
         driver.copies()
         try:
-            result = eval(expression.compiled(), names)
+            with scope.counting_waits() as waits:
+                result = eval(expression.compiled(), names)
         except Exception as error:
             result, raised = None, type(error).__name__
         scope.wait(result)
         copies = driver.copies()
-    return truth.Row(raised, *copies)
+    return truth.Row(raised, *copies, len(waits))
 
 
 def record(library, jobs, missing, folder):

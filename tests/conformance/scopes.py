@@ -5,10 +5,13 @@ three indices `idx`, the 0-d `s` and `k` (an integer), the matrices `m` and `spd
 an `image` with its `kernel`. On the host: `hx`, `hidx`, `hmask` and the scalar `h0`.
 
 `put` and `add` update a copy at an index, `grad` pulls ones back through a function, and
-`rule(backward)` is the identity with that hand-written backward.
+`rule(backward)` is the identity with that hand-written backward. For torch, `within` calls a
+function in a context, `step` takes an optimiser's step, and `holds` raises unless a claim is true.
 """
 
+import contextlib
 import importlib
+import warnings
 
 import numpy as np
 
@@ -59,6 +62,10 @@ class Scope:
     def wait(self, result):
         """Wait for work that the host has yet to hand to the driver."""
 
+    def counting_waits(self):
+        """On a real GPU, give a list that ends up with an item for each time the host waited."""
+        return contextlib.nullcontext([])
+
     def copy(self, array):
         return array.copy()
 
@@ -79,6 +86,19 @@ class TorchScope(Scope):
 
     def copy(self, array):
         return array.clone()
+
+    @contextlib.contextmanager
+    def counting_waits(self):
+        import torch
+
+        waits = []
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield waits
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits += [w for w in caught if "called a synchronizing" in str(w.message)]
 
     def extras(self):
         import torch
@@ -101,7 +121,21 @@ class TorchScope(Scope):
 
             return Identity.apply
 
-        return {"torch": torch, "F": torch.nn.functional, "grad": grad, "rule": rule}
+        def within(context, f):
+            with context:
+                return f()
+
+        def step(optimiser, a, scaled=False, **options):
+            weight, scaler = torch.nn.Parameter(a.clone()), torch.amp.GradScaler(enabled=scaled)
+            scaler.scale(weight.square().sum()).backward()
+            scaler.step(getattr(torch.optim, optimiser)([weight], **options))
+            scaler.update()
+
+        def holds(claim):
+            assert claim
+
+        helpers = {"grad": grad, "rule": rule, "within": within, "step": step, "holds": holds}
+        return {"torch": torch, "F": torch.nn.functional, **helpers}
 
 
 class JaxScope(Scope):

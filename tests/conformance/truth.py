@@ -10,12 +10,13 @@ class Row(NamedTuple):
     raises: str  # the exception's type, or nothing
     device_to_host: int
     host_to_device: int
+    waits: int = 0  # as torch's sync debug mode counts them; for torch only
 
 
 def load(library):
     lines = (FOLDER / f"{library}.tsv").read_text().splitlines()[1:]
     cells = (line.split("\t") for line in lines)
-    return {source: Row(raises, int(down), int(up)) for source, raises, down, up in cells}
+    return {source: Row(raises, *map(int, counts)) for source, raises, *counts in cells}
 
 
 def save(library, rows, folder):

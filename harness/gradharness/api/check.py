@@ -73,7 +73,8 @@ def check(
             every floating-point array, unless only some tensors have `requires_grad`.
         host: the arguments or leaves that stay on the host, as the lengths of sequences must.
         domain: for matrices that must stay "symmetric", "spd", "lower" or "upper", by name.
-        checks: further ones, of "forward_mode", "second_order", "compiled" and "batched".
+        checks: further ones, of "forward_mode", "second_order", "compiled", "batched",
+            "autocast", "second_device" and "sync".
         skip: checks to leave out, with the reason if it is a mapping.
         allow: how many events a guard lets pass, or "any".
         tolerance: "rtol" and "atol", in place of those derived from the dtype.

@@ -4,14 +4,16 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast
 
+from gradharness.api.check_options import read_checks
 from gradharness.api.session import concluded
 from gradharness.backends import backend_named, created
+from gradharness.backends.devices import DeviceControl
 from gradharness.backends.protocol import Backend
 from gradharness.core.errors import CheckFailed
 from gradharness.core.findings import unaudited
@@ -30,6 +32,7 @@ from gradharness.report.text import explain
 from gradharness.report.verdict import unaccepted
 from gradharness.run.allowances import judge, read_allowances, tally
 from gradharness.run.arming import one_pass, watching
+from gradharness.run.waits import judge_waits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,7 +57,7 @@ class guard:
 
     `allow` gives a guard a number of events to let pass, or "any". Every event is recorded and the
     code runs on; `CheckFailed` is raised at the end. One guard may be used again, inside itself
-    and by several threads.
+    and by several threads. `checks=["sync"]` also fails whatever makes the host wait.
     """
 
     def __init__(
@@ -63,7 +66,12 @@ class guard:
         *,
         allow: Mapping[str, int | Literal["any"]] | Literal["any"] | None = None,
         device: str = "auto",
+        checks: str | Collection[str] = (),
     ) -> None:
+        asked = set(read_checks(checks))
+        if others := asked - {"sync", *GUARDS}:
+            raise ValueError(f'guard can add only the check "sync", not {min(others)!r}')
+        self._sync = "sync" in asked
         if not isinstance(backend, str):
             raise TypeError(f'guard takes the name of a backend, as in guard("torch"): {backend!r}')
         self._backend, self._device, self._allow = backend, device, read_allowances(allow)
@@ -109,6 +117,9 @@ class guard:
     def _block(self, site: Site | None) -> Iterator[Seen]:
         __tracebackhide__ = True
         backend, recorder = backend_named(self._backend, self._device), Recorder()
+        recorder.waits = [] if self._sync else None
+        if self._sync and not isinstance(backend, DeviceControl):
+            raise ValueError(f'the check "sync" is for torch, not {backend.name}')
         seen = Seen(recorder.events)
         try:
             with watching(backend, recorder), one_pass(backend, recorder, "forward"):
@@ -143,6 +154,11 @@ def _doubts(backend: Backend, recorder: Recorder, simulated: int) -> Iterator[st
     """Yield the reasons why a block that has passed may prove less than it seems to."""
     if recorder.unaudited:
         yield f"not audited, so a read in compiled code would go unseen: {recorder.unaudited}"
+    yield from {
+        r.message
+        for r in recorder.rule_reports
+        if isinstance(r, Remark) and r.status == "inconclusive"
+    }
     counted = recorder.audit or backend.operations_run() is not None
     real = recorder.audit and recorder.audit["forward"] != DriverCounts()
     if counted and not (simulated or real or recorder.events):
@@ -164,12 +180,15 @@ def _result(
     reports = list(dict.fromkeys(recorder.rule_reports))
     for name in GUARDS:
         reports += judge(recorder.events, name, allow.get(name, 0), site)
+    if recorder.waits is not None:
+        reports += judge_waits(backend, recorder, site)
     if recorder.unaudited:
         reports.append(unaudited(recorder.unaudited))
     findings = [report for report in reports if isinstance(report, Finding)]
     unfailed: Status = "passed" if finished else "skipped"
     checks: dict[CheckName, Status] = dict.fromkeys(
-        GUARDS, "not_applicable" if backend.device == "cpu" else unfailed
+        GUARDS if recorder.waits is None else (*GUARDS, "sync"),
+        "not_applicable" if backend.device == "cpu" else unfailed,
     )
     checks.update((finding.check, "failed") for finding in findings)
     result = Result(

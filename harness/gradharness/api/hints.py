@@ -16,6 +16,8 @@ _ADVICE = {
     "not differentiable with respect to": "name the arguments to differentiate with wrt=[...]",
     "(doesn't|does not) require grad": "only what is differentiated has requires_grad: name the "
     "tensor in wrt=[...], or call requires_grad_() on it inside f",
+    r"cuda:0 and cpu! \(`": "if the code chose the host as it was imported, when torch saw no GPU, "
+    "call gradharness.simulate_cuda() before that import",
     "1D CPU int64 tensor": "name the arguments that have to stay on the host with host=[...]",
     r"tape\.tracer.* valid JAX type": 'for a JAX function on NumPy arrays, give backend="jax"',
     "Tensor.*, not Tracer": "a torch function needs tensors, and was given NumPy arrays",

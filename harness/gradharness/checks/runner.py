@@ -15,6 +15,7 @@ from gradharness.checks.derivatives.value import value
 from gradharness.checks.guarded.mutation import mutation
 from gradharness.checks.guarded.recorded import as_rules_returned, gradient_space, guard_events
 from gradharness.checks.guarded.scaling import scaling
+from gradharness.checks.guarded.sync import sync
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.sharding import sharding
 from gradharness.core.errors import Unsupported
@@ -55,6 +56,9 @@ CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
     "second_order": second_order,
     "compiled": partial(variants.check_variants, "compiled"),
     "batched": partial(variants.check_variants, "batched"),
+    "autocast": partial(variants.check_variants, "autocast"),
+    "second_device": partial(variants.check_variants, "second_device"),
+    "sync": sync,
 }
 
 

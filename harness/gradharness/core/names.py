@@ -14,7 +14,9 @@ DType: TypeAlias = Literal[
 ]
 
 GuardName: TypeAlias = Literal["scalar_index", "host_read", "transfer"]
-OptInName: TypeAlias = Literal["forward_mode", "second_order", "compiled", "batched"]
+OptInName: TypeAlias = Literal[
+    "forward_mode", "second_order", "compiled", "batched", "autocast", "second_device", "sync"
+]
 CheckName: TypeAlias = Literal[
     "error",
     "device",

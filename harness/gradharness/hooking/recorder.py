@@ -10,6 +10,8 @@ from gradharness.core.names import GuardName, Phase
 from gradharness.core.results import DriverCounts, Event, Finding, Remark
 from gradharness.core.source_lines import Site, called_by_framework, user_site
 
+NON_BLOCKING = " that does not block"  # ends the name of such a copy
+
 
 @dataclass(eq=False)
 class Recorder:
@@ -23,6 +25,7 @@ class Recorder:
     audit: dict[Phase, DriverCounts] | None = None
     unaudited: str | None = None  # why a run on a real GPU has no audit
     heard: set[Site | None] = field(default_factory=set)  # lines of this pass's reads and copies
+    waits: list[Event] | None = None  # those that no guard minds; None unless `sync` is checked
 
 
 class _ThreadState(threading.local):
@@ -132,6 +135,23 @@ def record(
             recorder.heard.update((running, site or running))
         event = Event(check, phase or recorder.phase, operation, file, line, note, count, related)
         recorder.events.append(event)
+
+
+def record_wait(operation: str, site: Site | None = None, phase: Phase | None = None) -> None:
+    """Report an operation that makes the host wait, although it is no event for any guard."""
+    for recorder in () if is_excused() else listeners():
+        if recorder.waits is not None:
+            site = site or user_site()
+            (file, line), related = site or (None, None), related_on_stack(site)
+            event = Event(
+                "host_read", phase or recorder.phase, operation, file, line, related=related
+            )
+            recorder.waits.append(event)
+
+
+def watches_waits() -> bool:
+    """Return whether all that listen check `sync`."""
+    return all(recorder.waits is not None for recorder in listeners())
 
 
 def report_rule(report: Finding | Remark) -> None:

@@ -21,12 +21,25 @@ class _WithoutRewriting:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.declare(parser)
+    parser.getgroup("gradharness").addoption(
+        "--grad-simulate-cuda",
+        action="store_true",
+        help="with no GPU, give torch two simulated ones before any test is imported",
+    )
+
+
+def _simulate_cuda_if_asked(config: pytest.Config, option: object) -> None:
+    if getattr(option, "grad_simulate_cuda", False):
+        from gradharness.plugin import simulated_cuda
+
+        simulated_cuda.start(config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Hide the last report while conftest.py loads, in case the run dies there."""
     option = early_config.known_args_namespace
+    _simulate_cuda_if_asked(early_config, option)
     if not options.expects_report(early_config, option):
         return (yield)
 
@@ -42,6 +55,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _simulate_cuda_if_asked(config, config.option)  # if a conftest.py loaded this plugin
     options.refuse_if_idle(config)
     if not options.has_opted_in(config):
         return

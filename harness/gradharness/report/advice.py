@@ -122,4 +122,19 @@ ADVICE: dict[CheckName | Literal["harness"], Advice] = {
         "a rule names an axis by its position, or a batching rule mixes the examples",
         "count axes from the end, or mend the batching rule",
     ),
+    "autocast": Advice(
+        "a rule mixes a 16-bit cotangent with the float32 tensors that it saved, or a value "
+        "leaves the range of float16",
+        "cast in the rule, or decorate it with `torch.amp.custom_fwd` and `custom_bwd`; keep "
+        "large values in float32",
+    ),
+    "second_device": Advice(
+        'a tensor is made with `.cuda()` or `device="cuda"`, which mean the current device',
+        "use `device=x.device`, or enter `torch.cuda.device(x.device)`",
+    ),
+    "sync": Advice(
+        "a read, a blocking copy or `synchronize()` stops the host until the device is idle",
+        "make numbers on the device with `full`, and upload with `non_blocking=True`; if it is "
+        "meant, use `to_device`, `to_host` or `allow_scalar()`",
+    ),
 }

@@ -51,7 +51,7 @@ class Trial:
     ) -> None:
         """Make the first run. If it raises, a guarded trial keeps the failure as its `outcome`."""
         self.problem, self.policy, self.backend = problem, problem.policy, problem.subject.backend
-        self.recorder = Recorder()
+        self.recorder = Recorder(waits=[] if "sync" in self.policy.checks else None)
         self._cotangents = cotangents or kinds.random(self.policy.seed)
         self._cache: dict[Hashable, object] = {}
         self.outcome = self._guarded_run() if guarded else self.run(writes=True)

@@ -1,5 +1,6 @@
 """The torch backend: torch's own autograd, on a real GPU, a simulated one or the host."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
@@ -20,9 +21,10 @@ from gradharness.backends.torch import arrays, counting, hooks, settings, sim, t
 from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
 from gradharness.backends.torch.hooks import canaries, origins, rules
+from gradharness.backends.torch.host_run import stopping_before_kernels
 from gradharness.backends.torch.module_copy import TorchTreeAdapter, trainable
 from gradharness.backends.torch.overflow import RaisingOnOverflow
-from gradharness.backends.torch.sim.lazy.questions import no_autocast
+from gradharness.backends.torch.sim.lazy.questions import within_lazy
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import Device, Phase, Place
@@ -85,6 +87,30 @@ class TorchBackend(TorchTreeAdapter, Backend):
     def _device_at(self, place: Place) -> Any:
         return sim.HOST if place == "host" else self.accelerator
 
+    def on_host(self) -> Backend:
+        return self._with_arrays_on(sim.HOST)
+
+    def on_second_device(self) -> Backend:
+        count = len(sim.devices()) if self.device == "sim" else torch.cuda.device_count()
+        if self.device == "cpu" or count < 2:
+            raise Unsupported(f"there is no second device beside {self.accelerator}")
+        return self._with_arrays_on(torch.device("cuda", (self.accelerator.index + 1) % count))
+
+    def _with_arrays_on(self, accelerator: Any) -> Backend:
+        other = copy.copy(self)
+        other.accelerator = accelerator
+        return other
+
+    def safe_on_host(self) -> AbstractContextManager[None]:
+        return stopping_before_kernels() if self.device == "cuda" else nullcontext()
+
+    def autocast(self, f: FlatFunction, dtype: str) -> FlatFunction:
+        def run(arrays: Arrays) -> Arrays:
+            with torch.autocast(self.accelerator.type, getattr(torch, dtype)):
+                return f(arrays)
+
+        return run
+
     def repeatable_vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
         return self.vjp(f, primals, retain=True)
 
@@ -114,13 +140,15 @@ class TorchBackend(TorchTreeAdapter, Backend):
     def _within_limits(self) -> Iterator[None]:
         with (
             sim.within_limits() if self.device == "sim" else nullcontext(),
-            no_autocast if self.accelerator.type == "lazy" else nullcontext(),
+            within_lazy() if self.accelerator.type == "lazy" else nullcontext(),
         ):
             yield
 
     @contextmanager
     def undifferentiated(self, varying: Arrays, *, inference: bool) -> Iterator[None]:
         with trainable(varying), torch.set_grad_enabled(not inference), self._within_limits():
+            if inference:  # That path zeroes padded positions. `evaluating` turns it on again.
+                torch.backends.mha.set_fastpath_enabled(False)
             yield
 
     def custom_vjp(self, forward: FlatFunction, backward: FlatRule, inputs: Arrays) -> Arrays:
@@ -150,7 +178,8 @@ class TorchBackend(TorchTreeAdapter, Backend):
 
     def synchronize(self, arrays: Cotangents = ()) -> None:
         if self.device == "cuda":
-            torch.cuda.synchronize(self.accelerator)
+            with quiet():
+                torch.cuda.synchronize()
 
     def operations_run(self) -> int | None:
         return sim.launches() if self.device == "sim" else None

@@ -98,6 +98,7 @@ _set_strategy = _bind("_C._dynamo.eval_frame.set_code_exec_strategy")
 
 # Devices
 BINDINGS = _bind("_C")
+SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
 # Settings
 get_precision = _bind("_C._get_fp32_precision_getter")

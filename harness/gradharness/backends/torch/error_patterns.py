@@ -68,7 +68,7 @@ SIM_LIMITS = {
     r"invalid type: 'torch\.lazy\.": "has no legacy tensor types",
 }
 
-NEEDS_CUDA_TYPE = "be a CUDA tensor"
+NEEDS_CUDA_TYPE = re.compile("be a CUDA tensor|Expected a cuda device|requires CUDA support")
 
 NON_LEAF_GRAD_WARNING = "The .grad attribute of a Tensor that is not"
 EMPTY_TRACE_WARNING = r"Error detected in \S+ (No forward|Traceback .*:\s*\(Trig)"

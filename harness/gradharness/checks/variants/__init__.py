@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from gradharness.checks.numeric_trial import NumericTrial
-from gradharness.checks.variants import rule_reuse, same_call, transforms
+from gradharness.checks.variants import autocast, placement, rule_reuse, same_call, transforms
 from gradharness.checks.variants.driver import Variant, try_variants
 from gradharness.core.names import CheckName
 from gradharness.core.results import Remark, Report
@@ -17,12 +17,15 @@ VARIANTS: dict[CheckName, list[Callable[[NumericTrial], Iterable[Variant]]]] = {
         rule_reuse.one_leaf_alone,
         rule_reuse.called_twice,
         rule_reuse.module_called_twice,
+        placement.on_host,
     ],
     "layout": [same_call.other_layouts],
     "repeatable": [rule_reuse.second_backward_pass],
     "forward_mode": [rule_reuse.one_tangent_alone],
     "compiled": [transforms.compiled],
     "batched": [transforms.batched],
+    "autocast": [autocast.under_autocast],
+    "second_device": [placement.on_second_device],
 }
 
 

@@ -45,7 +45,17 @@ def _is_healthy(name: str, device: str) -> bool:
         return False
     guards = "no guards" if resolved == "cpu" else f"armed: {', '.join(GUARDS)}"
     print(f"{name:6} {sys.modules[name].__version__:14} {resolved:5} {guards}")
+    if (name, resolved) == ("torch", "sim"):
+        print(f"{'':6} {_simulated_type()}")
     return True
+
+
+def _simulated_type() -> str:
+    from gradharness.backends.torch import sim
+
+    if reason := sim.why_not_cuda():
+        return f"simulated as `lazy`, so code that asks for CUDA is not verified: {reason}"
+    return f"simulated as {' and '.join(map(str, sim.devices()))}: the C++ part is built"
 
 
 def _try_both_rules(name: str, device: str) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gradharness.backends.torch import _private, sim
-from gradharness.backends.torch.hooks import elements, kernels, origins, rules
+from gradharness.backends.torch.hooks import elements, kernels, origins, rules, waits
 from gradharness.hooking.cupti import driver
 from gradharness.hooking.patching import SharedPatch, patched
 
@@ -17,6 +17,7 @@ on_cotangents = SharedPatch(rules.patches)  # enough to see a rule write to its 
 on_rules = SharedPatch(lambda: [*origins.patches(), on_cotangents])
 # The simulated device is watched beside a GPU too: the user may have put tensors on either.
 _on_tensors = SharedPatch(lambda: [*elements.patches(), *kernels.patches()])
+_on_waits = SharedPatch(waits.patches)
 
 
 @contextmanager
@@ -24,6 +25,7 @@ def on_device(device: Any) -> Iterator[None]:
     with on_rules, _on_tensors, ExitStack() as stack:
         if sim.is_simulated(device):
             stack.enter_context(sim.simulating())
+        stack.enter_context(_on_waits)
         if device.type == "cuda":
             stack.enter_context(kernels.overriding("CUDA"))
             stack.enter_context(patched(*_private.PREPARE_PROFILER, _ending_audit_first))

@@ -12,7 +12,7 @@ import torch
 from gradharness.backends.protocol import Canary
 from gradharness.backends.torch import _private, hooks, sim
 from gradharness.backends.torch.hooks import elements, kernels, origins, rules
-from gradharness.backends.torch.sim.lazy.questions import no_autocast
+from gradharness.backends.torch.sim.lazy.questions import within_lazy
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import Recorder, isolated
@@ -27,7 +27,10 @@ def canaries(device: Any) -> Iterator[Canary]:
     if device.type != "cpu":
         yield _canary("single elements", _elements(device))
         yield _canary("reads and copies", _reads(device))
+    if device.type != "cpu" and torch.cuda.is_available():
+        yield _canary("synchronize()", _waits())
     if device.type == "lazy":
+        yield _canary("questions about the device", _questions(device))
         yield _canary("autocast", _autocast())
     elif sim.is_simulated(device):
         yield _canary("torch.cuda", _simulated_cuda())
@@ -134,6 +137,23 @@ def _reads(device: Any) -> Iterator[bool]:
     yield _reports("nonzero()", x.nonzero)
 
 
+def _waits() -> Iterator[bool]:
+    streams = torch.cuda.current_stream(), torch.accelerator.current_stream()
+    for owner in (torch.cuda, torch.accelerator, torch.cuda.Event(), torch.Event(), *streams):
+        with isolated(Recorder(waits=[])) as recorder:
+            owner.synchronize()
+        yield len(recorder.waits or ()) == 1
+
+
+def _questions(device: Any) -> Iterator[bool]:
+    x = torch.zeros((), device=device)
+    yield bool(_recorded(lambda: x.is_cuda).rule_reports)
+    yield bool(_recorded(lambda: x.device.type == "cuda").rule_reports)
+    yield (
+        bool(_recorded(lambda: torch.cuda.is_available()).rule_reports) or torch.cuda.is_available()
+    )
+
+
 def _autocast() -> Iterator[bool]:
     yield torch.get_autocast_dtype("lazy") == torch.get_autocast_dtype("cuda")
     yield not torch.is_autocast_enabled("lazy")
@@ -141,7 +161,7 @@ def _autocast() -> Iterator[bool]:
     yield not context.requested_by_user
     context.requested_by_user = True
     try:
-        with no_autocast, context:
+        with within_lazy(), context:
             yield False
     except Unsupported:
         yield True

@@ -20,7 +20,7 @@ from gradharness.backends.torch.overriding import override
 from gradharness.backends.torch.sim import lazy
 from gradharness.hooking.cpython import Function
 from gradharness.hooking.patching import patched
-from gradharness.hooking.recorder import listeners, quiet, record
+from gradharness.hooking.recorder import listeners, quiet, record, record_wait
 
 CONVERSIONS = {
     "item": "item()",
@@ -126,6 +126,9 @@ def _report(transfer: Transfer) -> None:
     if not listeners() or _private.compile_context():
         return
     check, operation, note = transfer
+    if check == "sync":
+        record_wait(operation, responsible()[0], current_phase())
+        return
     if _thread.conversion:
         if _thread.conversion_reported:
             return

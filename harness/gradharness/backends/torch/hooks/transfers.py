@@ -6,16 +6,17 @@ torch's operator samples, and `tests/backends/torch/test_opinfo.py` compares it 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from gradharness.core.names import GuardName
 from gradharness.core.trees import Array
+from gradharness.hooking.recorder import NON_BLOCKING, watches_waits
 
 
 class Transfer(NamedTuple):
-    check: GuardName
+    check: GuardName | Literal["sync"]  # "sync" for one that only that check minds
     operation: str
     note: bool = False
 
@@ -23,13 +24,19 @@ class Transfer(NamedTuple):
 Rule: TypeAlias = Callable[..., Iterable[Transfer]]  # takes the operator's arguments
 
 
-def _copy(target: Array, source: Any, *_: Any) -> Iterator[Transfer]:
+def _copy(target: Array, source: Any, non_blocking: bool = False) -> Iterator[Transfer]:
     if not isinstance(source, torch.Tensor) or source.is_meta or target.is_meta:
         return
-    if target.is_cpu and not source.is_cpu and target.numel():
-        yield Transfer("transfer", "a copy to the host")
-    elif source.is_cpu and not target.is_cpu and target.numel() and source.ndim:
-        yield Transfer("transfer", "a copy to the device")
+    if target.is_cpu == source.is_cpu or not target.numel():
+        return
+    if target.is_cpu:
+        queued = non_blocking and target.is_pinned()
+        yield Transfer("transfer", f"a copy to the host{NON_BLOCKING * queued}")
+    elif not source.ndim:
+        yield from () if non_blocking else [Transfer("sync", "a copy of a number to the device")]
+    # Whoever asks for `sync` uploads without blocking on purpose: it is that check's way out.
+    elif not (non_blocking and watches_waits()):
+        yield Transfer("transfer", f"a copy to the device{NON_BLOCKING * non_blocking}")
 
 
 def _is_device_mask(index: Array) -> bool:

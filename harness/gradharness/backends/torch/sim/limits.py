@@ -38,8 +38,8 @@ def refuse_layout(*_: object, **__: object) -> NoReturn:
 def refuse_if_limit(error: Exception) -> None:
     if isinstance(error, Unsupported):
         return
-    if "cuda" not in simulated_types and NEEDS_CUDA_TYPE in str(error):
-        refuse("cannot run code that asks for CUDA itself", NEEDS_CUDA_TYPE)
+    if "cuda" not in simulated_types and (found := NEEDS_CUDA_TYPE.search(str(error))):
+        refuse("cannot run code that asks for CUDA itself", found[0])
     for pattern, what in SIM_LIMITS.items():
         if re.search(pattern, str(error)):
             refuse(what, re.split(r"\. |\n", str(error))[0])

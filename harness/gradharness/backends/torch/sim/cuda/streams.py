@@ -35,7 +35,7 @@ class Stream(torch.Stream):  # type: ignore[misc]
         return event
 
     def synchronize(self) -> None:
-        super().synchronize()
+        """Return at once."""
 
 
 class Event(torch.Event):  # type: ignore[misc]
@@ -63,4 +63,4 @@ class Event(torch.Event):  # type: ignore[misc]
         return (end._time - self._time) * 1000
 
     def synchronize(self) -> None:
-        super().synchronize()
+        """Return at once."""

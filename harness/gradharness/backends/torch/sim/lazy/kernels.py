@@ -219,4 +219,6 @@ def _to_copy(
     with _private.DisableTorchFunction():
         if _is_simulated(tensor):
             return torch.empty_like(on_host(tensor), device=device, **options).copy_(tensor)
-        return on_device(torch.empty_like(tensor, device="cpu", **options)).copy_(tensor)
+        return on_device(torch.empty_like(tensor, device="cpu", **options)).copy_(
+            tensor, non_blocking
+        )
