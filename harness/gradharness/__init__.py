@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gradharness.api.simulate import simulate_cuda
     from gradharness.core.errors import CheckFailed, NotVerified
     from gradharness.hooking.recorder import allow_scalar
+    from gradharness.suite.check_sizes import check_sizes
 
 __all__ = [
     "CheckFailed",
@@ -25,6 +26,7 @@ __all__ = [
     "allow_scalar",
     "check",
     "check_grads",
+    "check_sizes",
     "custom_vjp",
     "device_of",
     "gradcheck",
@@ -44,6 +46,7 @@ _MODULE_OF = {
     "allow_scalar": "hooking.recorder",
     "check": "api.check",
     "check_grads": "api.drop_ins.checkers",
+    "check_sizes": "suite.check_sizes",
     "custom_vjp": "api.custom_vjp",
     "device_of": "api.placement",
     "gradcheck": "api.drop_ins.checkers",

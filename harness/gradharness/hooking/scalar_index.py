@@ -2,6 +2,8 @@
 
 from typing import Any
 
+COMPUTED = " at a computed index"  # ends the name of a traced read whose index may vary
+
 
 def selects_one_element(index: Any, ndim: int) -> bool:
     """Whether `index` gives an integer for each of an array's `ndim` axes, and nothing else."""

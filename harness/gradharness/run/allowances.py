@@ -11,6 +11,7 @@ from gradharness.core.findings import finding
 from gradharness.core.names import GUARDS, GuardName
 from gradharness.core.results import Event, Finding, Remark
 from gradharness.core.source_lines import Site
+from gradharness.hooking.scalar_index import COMPUTED
 
 _WHAT_HAPPENED: dict[GuardName, str] = {
     "scalar_index": "touches a single element of a device array",
@@ -21,6 +22,7 @@ _WHY_A_NOTE: dict[str, str] = defaultdict(
     lambda: "the library's own doing", scalar_index="compiled, and so no kernel of its own"
 )
 _COPY = "a copy"  # as in the operation "a copy to the device"
+_MOST_COMPUTED_READS = 2  # at one line, as in x[i] - x[j]
 _SPLITS = re.compile("unbind|unstack")
 
 
@@ -53,7 +55,7 @@ def judge(
     events: Sequence[Event], guard: GuardName, allowed: float, fallback: Site | None = None
 ) -> Iterator[Finding | Remark]:
     """Yield one guard's findings and notes. `fallback` is the line for an event that has none."""
-    merged = tally(event for event in events if event.check == guard)
+    merged = list(map(_unless_a_walk, tally(event for event in events if event.check == guard)))
     total = sum(event.count for event in merged if not event.note)
     for event in merged:
         message = _described(event)
@@ -66,6 +68,12 @@ def judge(
             yield finding(
                 guard, event.phase, message, site, count=event.count, related=event.related
             )
+
+
+def _unless_a_walk(event: Event) -> Event:
+    """Make a finding of a compiled read that is run again and again, each time with its index."""
+    is_walk = event.operation.endswith(COMPUTED) and event.count > _MOST_COMPUTED_READS
+    return replace(event, note=False) if is_walk else event
 
 
 def _described(event: Event) -> str:

@@ -82,7 +82,7 @@ def run_item(
                 build_problem(case, backend, seed=seed)  # This loads the code.
                 on_loaded()
             if item.bug is not None:
-                result = _run_bug(case, item.bug, backend, seed, crash_guard)
+                result = _run_bug(case, item.bug, backend, settings, crash_guard)
             elif item.kind == "fuzz":
                 result = _run_fuzz(item, backend, settings)
             else:
@@ -173,9 +173,11 @@ def _joined(reasons: Iterable[str | None]) -> str:
     return "; ".join(filter(None, dict.fromkeys(reasons)))
 
 
-def _run_bug(case: Case, name: str, backend: Backend, seed: int, crash_guard: CrashGuard) -> Result:
+def _run_bug(
+    case: Case, name: str, backend: Backend, settings: Settings, crash_guard: CrashGuard
+) -> Result:
     """Run a bug item. It passes if a `caught_by` check fails with the bug and not without it."""
-    bug = case.bugs[name]
+    bug, seed = case.bugs[name], settings.seed
 
     def catching(result: Result) -> set[CheckName]:
         return {
@@ -205,6 +207,11 @@ def _run_bug(case: Case, name: str, backend: Backend, seed: int, crash_guard: Cr
         return replace(clean, outcome="failed", reason=reason)
     if backend.device == "cpu" and "not_applicable" in map(clean.checks.get, bug.caught_by):
         return skipped_result(backend, f"{wanted} needs a device, and this run is on the cpu")
+    if case.fuzzes and settings.fuzz != 0 and not case.fuzz.programs:
+        from gradharness.suite.bug_draws import caught_on_a_draw  # Hypothesis is slow to import.
+
+        if drawn := caught_on_a_draw(case, name, backend, settings, catching):
+            return drawn
     states = ", ".join(f"{c}: {bugged.checks.get(c, 'not switched on')}" for c in bug.caught_by)
     matching = f" with a message matching {bug.match!r}" if bug.match else ""
     reason = f"the bug {name} was not caught by {wanted}{matching} ({states})"

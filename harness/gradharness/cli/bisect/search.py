@@ -106,6 +106,8 @@ def bisect(history: History, good: str, bad: str, probes: Sequence[Probe]) -> No
         else:
             print("", *_conclusion(history, item, flip), sep="\n")
             return
+    if not probes[0].settings.fuzz and any("no flip: the case passes" in r for r in reasons):
+        reasons.append("Only the example was run. For a bug that fuzzing met, add --grad-fuzz=100.")
     raise NoFlip("\n".join(reasons))
 
 

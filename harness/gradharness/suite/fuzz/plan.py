@@ -46,7 +46,7 @@ def plan(space: Space, seed: int, budget: int | None, *, compiles: bool) -> list
 
 def _edge_signatures(space: Space) -> list[Signature]:
     example = tuple(space.case.sizes[name] for name in space.dims)
-    first, *others = _edge_sizes(list(space.dims.values()), example)
+    first, *others = edge_sizes(list(space.dims.values()), example)
     ones = 2 + len(example)  # A small budget is better spent on the edges up to here.
     ranks, large = _each_number_of_ranks(space, example), _past_blocks(space, first)
     edges = dict.fromkeys([first, *ranks, *others[:ones], *large, *others[ones:]])
@@ -145,7 +145,7 @@ def _uniform(space: Space, layout: int, pattern: int) -> Contents:
     )
 
 
-def _edge_sizes(spans: Sequence[range], example: Sizes) -> Iterator[Sizes]:
+def edge_sizes(spans: Sequence[range], example: Sizes) -> Iterator[Sizes]:
     """Yield the sizes at which shape bugs tend to show, likeliest first. There may be repeats."""
 
     def clamped(sizes: Sequence[int]) -> Sizes:

@@ -5,9 +5,10 @@ Instead it marks an array: an identity primitive, which compiles to nothing, car
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, TypeAlias
 
 import jax
@@ -16,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from gradharness.backends.jax import _private
 from gradharness.backends.jax.devices import concrete
+from gradharness.backends.jax.hooks.fused_reads import fused
 from gradharness.backends.jax.jaxprs import Step, walk
 from gradharness.backends.jax.stack_frames import current_phase, in_pallas_kernel, is_backward
 from gradharness.core.names import GuardName
@@ -54,6 +56,7 @@ class PendingEvent:
     backward: bool = False
     count: int = 1
     conditional: bool = False  # a callback in a branch, which may not be taken
+    origin: Hashable | None = None  # of an element read inside a trace of the user's
 
     def record(self) -> None:
         if self.check == "transfer" or not _is_permitted(_private._source_info_context.context):
@@ -108,12 +111,22 @@ def pending_in(jaxpr: Any) -> Iterator[Pending]:
         live, _ = _private.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.jaxpr.outvars))
         steps = [step for step in steps if step.name not in CALLBACKS]
         steps += [step for step in walk(live) if step.name in CALLBACKS]
-    for step in steps:
-        pending, sources = _pending_at(step), [e.source_info for e in step.outwards]
+    for step, pending in _with_fused_reads_as_notes([(s, _pending_at(s)) for s in steps]):
+        sources = [e.source_info for e in step.outwards]
         if isinstance(pending, PendingRuleReport):
             yield pending
         elif pending and not any(map(_is_permitted, sources)):
             yield replace(pending, backward=any(map(is_backward, sources)), count=step.runs)
+
+
+def _with_fused_reads_as_notes(
+    steps: Sequence[tuple[Step, Pending | None]],
+) -> Iterator[tuple[Step, Pending | None]]:
+    reads = [(s, p.origin, p.site) for s, p in steps if isinstance(p, PendingEvent) and p.origin]
+    notes = {id(step) for step, _, _ in compress(reads, fused(reads))}
+    for step, pending in steps:
+        is_note = isinstance(pending, PendingEvent) and id(step) in notes
+        yield step, replace(pending, note=True) if is_note else pending  # type: ignore[type-var]
 
 
 def _pending_at(step: Step) -> Pending | None:

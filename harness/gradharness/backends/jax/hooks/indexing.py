@@ -10,12 +10,13 @@ import jax
 from gradharness.backends.jax import _private
 from gradharness.backends.jax._private import Call, hooked, wrapped
 from gradharness.backends.jax.hooks.event_primitive import PendingEvent, mark
+from gradharness.backends.jax.hooks.fused_reads import origin_in_trace
 from gradharness.backends.jax.stack_frames import in_pallas_kernel, jax_frames, module_of
 from gradharness.core.source_lines import Site, user_site
 from gradharness.core.trees import Array
 from gradharness.hooking.cpython import Interception
 from gradharness.hooking.patching import required
-from gradharness.hooking.scalar_index import selects_one_element
+from gradharness.hooking.scalar_index import COMPUTED, selects_one_element
 
 # The recorder drops an index with no site if JAX is the caller, as it is for every mark.
 _NO_LINE = Site("", 0)
@@ -40,6 +41,8 @@ def patches() -> Iterator[AbstractContextManager[None]]:
 
 def _indexed(operation: str, call: Call, array: Array, index: Any) -> Array:
     result = call()
+    if any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(index)):
+        operation += COMPUTED
     return _marker(operation)(result) if _picks_one_element(array, index) else result
 
 
@@ -79,4 +82,7 @@ def _marker(operation: str) -> Callable[[Array], Array]:
     jaxs_own = any(module_of(frame) not in _private.INDEXING_MODULES for frame in jax_frames())
     if jaxs_own or in_pallas_kernel():
         return lambda element: element
-    return partial(mark, pending=PendingEvent("scalar_index", operation, user_site() or _NO_LINE))
+    site = user_site() or _NO_LINE
+    return partial(
+        mark, pending=PendingEvent("scalar_index", operation, site, origin=origin_in_trace())
+    )
