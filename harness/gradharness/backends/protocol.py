@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gradharness.core.dtypes import HostArray
+from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import PLAIN_VIEW, Leaf, View
 from gradharness.core.names import BackendName, Device, Layout, Phase, Place
 from gradharness.core.results import ArrayInfo
@@ -167,6 +168,10 @@ class Backend(ABC):
     def count_operations(self, f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
         """Count the operations of both passes by the user's line, once per loop iteration."""
 
+    def run_in_outline(self, f: FlatFunction, leaves: Sequence[Leaf]) -> None:
+        """Run both passes for the kernels that they launch, with no values in any large array."""
+        raise Unsupported(f"{self.name} cannot run without values")
+
     # Settings, hooks and errors
 
     @abstractmethod
@@ -187,6 +192,10 @@ class Backend(ABC):
     @abstractmethod
     def hooks(self) -> AbstractContextManager[None]:
         """Install the hooks, through which every thread reports to `hooking.recorder`."""
+
+    def filling_new_memory(self) -> AbstractContextManager[object]:
+        """Return the context in which `empty` and its kin do as `hooking.allocations` asks."""
+        return nullcontext()
 
     def default_mode(self) -> AbstractContextManager[None]:
         """Leave any mode of the user's, such as a trace, that would keep a hook from firing."""

@@ -12,7 +12,9 @@ from gradharness.checks.derivatives.forward_mode import forward_mode
 from gradharness.checks.derivatives.gradient import gradient
 from gradharness.checks.derivatives.second_order import second_order
 from gradharness.checks.derivatives.value import value
+from gradharness.checks.guarded.memory import memory
 from gradharness.checks.guarded.mutation import mutation
+from gradharness.checks.guarded.overflow import overflow
 from gradharness.checks.guarded.recorded import as_rules_returned, gradient_space, guard_events
 from gradharness.checks.guarded.scaling import scaling
 from gradharness.checks.guarded.sync import sync
@@ -49,6 +51,7 @@ CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
     "finite": finite,
     "gradient": gradient,
     "mutation": mutation,
+    "memory": memory,
     "layout": variants.layout,
     "repeatable": variants.repeatable,
     "sharding": sharding,
@@ -59,6 +62,7 @@ CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
     "autocast": partial(variants.check_variants, "autocast"),
     "second_device": partial(variants.check_variants, "second_device"),
     "sync": sync,
+    "overflow": overflow,
 }
 
 

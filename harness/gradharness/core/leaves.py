@@ -63,6 +63,11 @@ class Leaf:
         return buffer, strides
 
 
+def fits_in_outline(size: int, *, inexact: bool) -> bool:
+    """Return whether an array keeps its values in a run in outline. Code branches on integers."""
+    return size <= (2**16 if inexact else 2**23)
+
+
 def nearest_layout(shape: Sequence[int], strides: Sequence[int]) -> Layout:
     """Return the named layout that has these strides, given in elements, or else "strided"."""
     axes = [axis for axis, n in enumerate(shape) if n > 1 and 0 not in shape]

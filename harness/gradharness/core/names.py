@@ -15,7 +15,7 @@ DType: TypeAlias = Literal[
 
 GuardName: TypeAlias = Literal["scalar_index", "host_read", "transfer"]
 OptInName: TypeAlias = Literal[
-    "forward_mode", "second_order", "compiled", "batched", "autocast", "second_device", "sync"
+    "forward_mode", "second_order", "compiled", "batched", "autocast", "second_device", "sync", "overflow"
 ]
 CheckName: TypeAlias = Literal[
     "error",
@@ -29,6 +29,7 @@ CheckName: TypeAlias = Literal[
     "finite",
     "gradient",
     "mutation",
+    "memory",
     "layout",
     "repeatable",
     "sharding",

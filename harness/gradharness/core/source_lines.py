@@ -10,7 +10,7 @@ from types import FrameType
 from typing import NamedTuple
 
 _FRAMEWORKS = frozenset(
-    {"array_api_compat", "cupy", "cupyx", "jax", "jaxlib", "numpy", "scipy", "torch"}
+    {"array_api_compat", "cupy", "cupyx", "jax", "jaxlib", "numpy", "scipy", "torch", "triton"}
 )
 # These act on their caller's behalf: `at(x)[0].set(1)` is the caller's write of one element.
 _PROXIES = frozenset({"array_api_extra", "gradharness"})

@@ -1,7 +1,7 @@
 """Recording events: a hook calls `record`, and each `Recorder` that is listening keeps it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -22,6 +22,7 @@ class Recorder:
     rule_reports: list[Finding | Remark] = field(default_factory=list)
     rule_sites: list[Site] = field(default_factory=list)  # of the hand-written rules that ran
     compiled_rules: list[str] = field(default_factory=list)  # the names of those with no Python
+    kernels: dict[str, Sequence[str]] = field(default_factory=dict)  # with their configurations
     audit: dict[Phase, DriverCounts] | None = None
     unaudited: str | None = None  # why a run on a real GPU has no audit
     heard: set[Site | None] = field(default_factory=set)  # lines of this pass's reads and copies

@@ -93,6 +93,16 @@ ADVICE: dict[CheckName | Literal["harness"], Advice] = {
         "an in-place operation writes to an input or to the cotangent, which others still need",
         "use the out-of-place form, or copy the array first",
     ),
+    "memory": Advice(
+        "a mask is missing or too wide, a buffer from `empty` is not written in full, or programs "
+        "share an output",
+        "mask each load and store by the tensor's size; allocate with `zeros`; give each program "
+        "its own part of the output, or use an atomic",
+    ),
+    "overflow": Advice(
+        "a program id or an index is multiplied by a stride while both are int32",
+        "cast first: `tl.program_id(0).to(tl.int64) * stride`",
+    ),
     "layout": Advice(
         "a kernel or a view assumes contiguous memory",
         "respect the strides, or make the input and the cotangent contiguous first",

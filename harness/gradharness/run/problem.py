@@ -97,3 +97,6 @@ class Problem:
     resized: Callable[[str, int], "Problem"] | None = None  # with one dim at another size
     ranks: Ranks | None = None  # those that the user stated, if the subject runs on several
     on_ranks: Callable[[Ranks], "Problem"] | None = None  # the same problem on other ranks
+    # The dims that state a `max`, from the example's size up, and the problem at any such sizes.
+    extents: Mapping[str, range] = field(default_factory=dict)
+    outlined: Callable[[Mapping[str, int]], "Problem"] | None = None  # Large leaves are zeros.

@@ -171,6 +171,12 @@ class Trial:
         """Call `work`, which transforms and runs f itself, on fresh arrays for the leaves."""
         return call_on_arrays(self.backend, leaves, self.policy.seed, work, phase)
 
+    def run_in_outline(self, sizes: Mapping[str, int]) -> None:
+        """Run both passes at sizes that may be too large to hold, for the kernels they launch."""
+        assert self.problem.outlined
+        large = self.problem.outlined(sizes)
+        self.call(lambda _: self.backend.run_in_outline(large.subject, large.leaves), [], "forward")
+
     def jvp(self, given: Sequence[Leaf], only: str | None = None) -> dict[str, Fetched]:
         """Return the outputs' tangents, given the inputs and the tangents of all or `only` one."""
         subject = self.problem.subject

@@ -20,6 +20,8 @@ from gradharness.backends.tape.libraries import (
     library_at,
 )
 from gradharness.backends.tape.operations import Operation, report, thread
+from gradharness.core.leaves import GAP
+from gradharness.hooking.allocations import wants_poison
 from gradharness.hooking.recorder import quiet
 
 _CONVERTERS = {"array", "asanyarray", "asarray", "ascontiguousarray", "from_dlpack"}
@@ -118,11 +120,19 @@ def _device_dispatcher(name: str, default: Library) -> Function:
             target = default
         with Operation(name):
             made = _make(name, source or target, target, args, kwargs)
+        if name in ("empty", "empty_like"):
+            _fill_as_asked(made)
         wrap = new_array_wrapper.get()
         return wrap(made) if wrap and not (args and made is args[0]) else made
 
     function.__name__ = function.__qualname__ = name
     return function
+
+
+def _fill_as_asked(array: Any) -> None:
+    if (poisoned := wants_poison()) is not None:
+        with quiet():
+            array.fill((np.nan if poisoned else GAP) if array.dtype.kind in "fc" else poisoned)
 
 
 def _make(name: str, source: Library, target: Library, args: Any, kwargs: dict[str, Any]) -> Any:

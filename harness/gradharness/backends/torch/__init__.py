@@ -1,7 +1,7 @@
 """The torch backend: torch's own autograd, on a real GPU, a simulated one or the host."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -17,12 +17,22 @@ from gradharness.backends.protocol import (
     FlatRule,
     Pullback,
 )
-from gradharness.backends.torch import arrays, counting, hooks, settings, sim, transforms
+from gradharness.backends.torch import (
+    arrays,
+    counting,
+    hooks,
+    outline,
+    settings,
+    sim,
+    transforms,
+    triton,
+)
 from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
 from gradharness.backends.torch.hooks import canaries, origins, rules
 from gradharness.backends.torch.host_run import stopping_before_kernels
 from gradharness.backends.torch.module_copy import TorchTreeAdapter, trainable
+from gradharness.backends.torch.new_memory import FillingNewMemory
 from gradharness.backends.torch.overflow import RaisingOnOverflow
 from gradharness.backends.torch.sim.lazy.questions import within_lazy
 from gradharness.core.errors import Unsupported
@@ -70,6 +80,8 @@ class TorchBackend(TorchTreeAdapter, Backend):
             self.accelerator = torch.device("cuda", torch.cuda.current_device())
         else:
             self.accelerator = sim.HOST
+        if device != "cpu":
+            triton.install()
 
     def is_frozen(self, array: Array) -> bool:
         return isinstance(array, torch.nn.Parameter) and not array.requires_grad
@@ -164,8 +176,15 @@ class TorchBackend(TorchTreeAdapter, Backend):
         with (
             sim.simulating() if self.device == "sim" else nullcontext(),
             settings.controlled(seed, on_gpu=self.device == "cuda"),
+            triton.evaluating(),
         ):
             yield
+
+    def run_in_outline(self, f: FlatFunction, leaves: Sequence[Leaf]) -> None:
+        outline.run_in_outline(f, leaves, self._device_at)
+
+    def filling_new_memory(self) -> AbstractContextManager[object]:
+        return FillingNewMemory()
 
     def hooks(self) -> AbstractContextManager[None]:
         return hooks.on_device(self.accelerator)

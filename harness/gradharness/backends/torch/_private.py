@@ -30,6 +30,7 @@ def _attribute(path: str) -> Callable[[Any], Any]:
 # The dispatcher
 DispatchKey, DispatchKeySet = _bind("_C.DispatchKey"), _bind("_C.DispatchKeySet")
 dispatch_keys = _bind("_C._dispatch_keys")
+KEYS_BELOW_MODES = _bind("_C._dispatch_keyset_full_after")(DispatchKey.Python)
 dispatch_library = _bind("_C._dispatch_library")
 has_kernel_for = _bind("_C._dispatch_has_kernel_for_dispatch_key")
 kernel_for = _bind("_C._dispatch_get_computed_kernel_for_dispatch_key")
@@ -41,6 +42,8 @@ DisableTorchFunctionSubclass = _bind("_C.DisableTorchFunctionSubclass")
 disabled_torch_function = _bind("_C._disabled_torch_function_impl")
 TorchDispatchMode = _bind("utils._python_dispatch.TorchDispatchMode")
 schema_of, redispatcher_of = _attribute("_schema"), _attribute("_handle.redispatch_boxed")
+HigherOrderOperator = _bind("_ops.HigherOrderOperator")
+is_python_defined = _attribute("_defined_in_python")
 OPS_MODULE, OPERATOR_CALLABLE = _bind("_ops").__name__, "_op"
 
 # Tensors, storages and modules

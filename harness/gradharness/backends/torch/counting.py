@@ -13,6 +13,7 @@ from gradharness.backends.protocol import Arrays, FlatFunction
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.transforms import vjp
 from gradharness.core.source_lines import Site, user_site
+from gradharness.hooking.launches import Launches, launching
 
 _RETURN_NO_TENSOR = {"__setitem__", "item", "tolist", "__float__", "__int__", "__bool__"}
 
@@ -57,7 +58,8 @@ class _FromCompiledCode(_private.TorchDispatchMode):  # type: ignore[misc]
 
 
 def count_operations(f: FlatFunction, primals: Arrays) -> Counter[Site | None]:
-    with _FromPython() as python:
+    python = _FromPython()
+    with python, launching(Launches(count=lambda: python.counts.update([user_site()]))):
         # Only forward: under a dispatch mode some derivatives, such as cumprod's, become loops.
         with _FromCompiledCode(python):
             outputs, pullback = vjp(f, primals)

@@ -8,7 +8,7 @@ MIXED_DEVICES = re.compile(
     r"|type \([\w.]*(cuda|lazy).* should be the same"
     r"|expected tensor to have \S+ Device"
     "|to be on (the )?(gpu|cpu)"
-    "|CPU Scalar support for"
+    "|CPU Scalar support for|cannot be accessed from Triton"
     r"|iter\.device\(arg\)\.is_cuda|get_device\(\) =="
     "|1D CPU int64 tensor, but got .* (cuda|lazy)"
     "|Could not run 'aten::slow_conv.* 'CUDA' backend"

@@ -9,7 +9,7 @@ import numpy as np
 from gradharness.cases.errors import Invalid
 from gradharness.cases.schema.inputs import ArraySpec
 from gradharness.core.dtypes import HostArray, epsilon, is_complex, round_to, widest
-from gradharness.core.leaves import Leaf
+from gradharness.core.leaves import Leaf, fits_in_outline
 
 
 def leaf_of(path: str, spec: ArraySpec, dims: Mapping[str, int], seed: int) -> Leaf:
@@ -26,6 +26,18 @@ def leaf_of(path: str, spec: ArraySpec, dims: Mapping[str, int], seed: int) -> L
     return Leaf(
         path, value, spec.dtype, spec.device, spec.layout, spec.differentiated, spec.domain, bounds
     )
+
+
+def outline_of(path: str, spec: ArraySpec, dims: Mapping[str, int], seed: int) -> Leaf:
+    """Return a leaf of any size. If it is large it is zeros; an index ends in its highest value."""
+    shape, bounds = spec.example_shape(dims), spec.bounds(dims)
+    if not fits_in_outline(math.prod(shape), inexact=spec.inexact):
+        zeros = np.broadcast_to(round_to(0, spec.dtype), shape)
+        return Leaf(path, zeros, spec.dtype, spec.device, grad=spec.differentiated)
+    leaf = leaf_of(path, spec, dims, seed)
+    if bounds and not spec.inexact and spec.value is None and leaf.value.size:
+        leaf.value.flat[-1] = _representable(spec, *bounds)[1]
+    return leaf
 
 
 def generator(seed: int, path: str) -> np.random.Generator:

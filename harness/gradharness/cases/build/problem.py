@@ -12,7 +12,7 @@ import numpy as np
 from gradharness.backends import get_backend
 from gradharness.backends.distributed import DISTRIBUTED
 from gradharness.backends.protocol import Backend
-from gradharness.cases.build.input_values import leaf_of
+from gradharness.cases.build.input_values import leaf_of, outline_of
 from gradharness.cases.build.loaded_code import LoadedCode, publish_source, snippets_on
 from gradharness.cases.errors import Invalid, Key
 from gradharness.cases.schema import literals
@@ -81,14 +81,14 @@ class ProblemBuilder:
             expect = _expectation(self.case, problem)
         return replace(problem, policy=replace(problem.policy, expect=expect))
 
-    def problem(self, variant: Case, *, scalable: bool = True) -> Problem:
+    def problem(self, variant: Case, *, scalable: bool = True, outline: bool = False) -> Problem:
         """Build a variant that has other sizes, arrays or containers, and no `expect`."""
         structs = (s.struct for _, _, s in walk(variant.inputs) if isinstance(s, StructSpec))
         constants = (repr(spec.const) for spec in variant.choices.values())
         signature = _Signature((*variant.sizes.values(), *structs, *constants), variant)
         with self._located():
             subject, reference, module_leaves = self._functions(signature)
-            leaves = list(self._leaves(variant, module_leaves))
+            leaves = list(self._leaves(variant, module_leaves, outline))
             problem = _on_ranks(Problem(subject, reference, leaves, self._policy), variant)
         if not scalable:
             return problem
@@ -97,15 +97,23 @@ class ProblemBuilder:
             problem,
             dims={name: _scaling_sizes(variant, name) for name in scaled},
             resized=lambda dim, size: self.problem(_scaled(variant, dim, size), scalable=False),
+            extents={
+                name: range(dim.default, dim.max + 1)
+                for name in self.used_dims
+                if (dim := variant.dims[name]).max is not None
+            },
+            outlined=lambda to: self.problem(resized(variant, to), scalable=False, outline=True),
         )
 
-    def _leaves(self, variant: Case, module_leaves: dict[str, list[Leaf]]) -> Iterator[Leaf]:
+    def _leaves(
+        self, variant: Case, module_leaves: dict[str, list[Leaf]], outline: bool
+    ) -> Iterator[Leaf]:
         for path, key, spec in walk(variant.inputs):
             if isinstance(spec, ModuleSpec):
                 yield from module_leaves[path]
             elif isinstance(spec, ArraySpec):
                 try:
-                    yield leaf_of(path, spec, variant.sizes, self.seed)
+                    yield (outline_of if outline else leaf_of)(path, spec, variant.sizes, self.seed)
                 except Invalid as invalid:
                     raise Invalid(invalid.message, *key, *invalid.key) from None
 
@@ -166,7 +174,7 @@ def _verify_module(leaves: Sequence[Leaf], other: Flat, key: Key) -> None:
 
 def _scaling_sizes(case: Case, name: str) -> range:
     """Return the sizes at which the scaling of this dim may be measured."""
-    dim = case.dims[name]
+    dim = case.runnable(name)
     low = dim.sizes.start
     high = max(_LARGEST_SCALED, 4 * dim.default) if dim.max is None else dim.max
 

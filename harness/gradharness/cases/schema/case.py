@@ -13,6 +13,7 @@ from gradharness.cases.schema.field_types import Keyed, Several
 from gradharness.cases.schema.inputs import (
     ArraySpec,
     ConstSpec,
+    Dim,
     Input,
     ModuleSpec,
     dims_of,
@@ -120,8 +121,13 @@ class Case(Rules):
 
         return self.model_copy(update={"inputs": rewritten(self.inputs, change)})
 
+    def runnable(self, name: str) -> Dim:
+        """Return a dim as fuzzing and `scaling` see it. `overflow` keeps `max` to itself."""
+        in_outline = any("overflow" in (r.checks or ()) for r in (self, *self.overrides.values()))
+        return self.dims[name].model_copy(update={"max": None}) if in_outline else self.dims[name]
+
     def fuzzed_sizes(self, dim: str) -> range:
-        own, span = self.dims[dim].sizes, self.fuzz.dims.get(dim) or sections.Span()
+        own, span = self.runnable(dim).sizes, self.fuzz.dims.get(dim) or sections.Span()
         low = own.start if span.min is None else span.min
         return range(low, own.stop if span.max is None else span.max + 1)
 

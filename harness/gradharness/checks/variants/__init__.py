@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from gradharness.checks.numeric_trial import NumericTrial
-from gradharness.checks.variants import autocast, placement, rule_reuse, same_call, transforms
+from gradharness.checks.variants import autocast, autotuning, placement, rule_reuse, same_call, transforms
 from gradharness.checks.variants.driver import Variant, try_variants
 from gradharness.core.names import CheckName
 from gradharness.core.results import Remark, Report
@@ -18,6 +18,8 @@ VARIANTS: dict[CheckName, list[Callable[[NumericTrial], Iterable[Variant]]]] = {
         rule_reuse.called_twice,
         rule_reuse.module_called_twice,
         placement.on_host,
+        autotuning.other_configurations,
+        autotuning.first_launch,
     ],
     "layout": [same_call.other_layouts],
     "repeatable": [rule_reuse.second_backward_pass],
