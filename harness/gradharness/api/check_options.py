@@ -24,13 +24,26 @@ def read_policy(
 ) -> Policy:
     if not isinstance(seed, Integral) or isinstance(seed, bool) or int(seed) < 0:
         raise ValueError(f"seed must be a whole number, 0 or more: {seed!r}")
+    stops = 0
+    if isinstance(allow, Mapping):
+        allow = dict(allow)
+        stops = allow.pop("stop_gradient", 0)
     return Policy(
+        stop_gradients=_read_count("stop_gradient", stops),
         checks=frozenset(name for name in OPT_IN if name in asked),
         skip=_read_skip(skip),
         allow=read_allowances(allow),
         tolerance=_read_tolerance(tolerance),
         seed=int(seed),
     )
+
+
+def _read_count(name: str, count: object) -> float:
+    if count == "any":
+        return math.inf
+    if not isinstance(count, int) or isinstance(count, bool) or count < 0:
+        raise ValueError(f'allow gives {name} {count!r}: expected a count or "any"')
+    return count
 
 
 def _names(keyword: str, given: object, known: Sequence[str] | None = None) -> list[Any]:

@@ -19,6 +19,7 @@ from gradharness.core.source_lines import Site, definition_site
 from gradharness.core.trees import Array, Flat, child_path, flatten, open_node
 from gradharness.hooking.cotangent_match import inspect_cotangent
 from gradharness.hooking.recorder import report_rule, report_rule_site
+from gradharness.hooking.rule_calls import RuleCall, make_call
 from gradharness.hooking.write_detection import detect_rule_writes
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -46,6 +47,10 @@ class custom_vjp:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = f"the rule of {self._name}"
+        return make_call(RuleCall(name, self, args, kwargs, self._with_rule, self._forward))
+
+    def _with_rule(self, /, *args: Any, **kwargs: Any) -> Any:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         backend = backend_for(bound.args)

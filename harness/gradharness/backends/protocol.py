@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from functools import cached_property
+from importlib import import_module
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
+from gradharness.backends.inspection import Inspector
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import PLAIN_VIEW, Leaf, View
@@ -61,6 +64,13 @@ class Backend(ABC):
     accelerator: Any  # what `xp.asarray(..., device=)` takes; under "cpu", the host
     mutable: bool = True  # whether arrays can be written to, and have a memory layout
     has_views: bool = False  # whether `put` reproduces a view's offset and conjugation
+    inspected_as: str | None = None  # the package with its `inspection`, if that is not its own
+
+    @cached_property
+    def inspector(self) -> Inspector:
+        """The means to look inside a function, which are imported when a check first needs them."""
+        package = import_module(f"gradharness.backends.{self.inspected_as or self.name}.inspection")
+        return cast(Inspector, package.create(self))
 
     # Arrays
 

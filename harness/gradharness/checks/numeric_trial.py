@@ -14,6 +14,7 @@ from gradharness.checks.reference.kinks import fault_on_kink
 from gradharness.checks.reference.nearby_points import dissimilar_example, nearby_leaves
 from gradharness.checks.reference.precision import Precision
 from gradharness.checks.reference.reruns import rerun_findings
+from gradharness.checks.reference.stops import HeldStops, hold_stops
 from gradharness.core.errors import Unsupported
 from gradharness.core.results import Finding
 from gradharness.oracle.comparison import same_shapes
@@ -29,11 +30,16 @@ class NumericTrial(Trial):
         return choose_reference(self)
 
     @cached_property
+    def stops(self) -> HeldStops:
+        """The reference for derivatives, which holds what f stops, and the stops that matter."""
+        return hold_stops(self.reference, self._examined)
+
+    @cached_property
     def precision(self) -> Precision:
         """The precision that f works in, as the examination of its gradient finds it."""
         with suppress(RunFailed, Unsupported):
             return self._examination.precision
-        return Precision(self.epsilon)
+        return Precision.declared(self)
 
     @cached_property
     def rerun_findings(self) -> Sequence[Finding]:
@@ -76,7 +82,7 @@ class NumericTrial(Trial):
             return replace(settled, findings=found)
         if doubt.cause == "coarse":
             message = f"{doubt.message} (just beside the input the gradient is right)"
-            return replace(settled, doubt=Doubt(message, "coarse"))
+            return replace(here, doubt=Doubt(message, "coarse"), notes=())
         if doubt.cause == "kink" and (fault := fault_on_kink(self.reference, self._examined)):
             return replace(settled, findings=[fault])
         note = f"{doubt.message}; the gradient is right just beside it"
@@ -85,8 +91,9 @@ class NumericTrial(Trial):
     @property
     def _examined(self) -> set[str]:
         """The leaves that finite differences verify: those whose gradient `expect` leaves out."""
-        return {leaf.path for leaf in self.differentiated}.difference(self.policy.expect.grad)
+        paths = () if self.policy.forward_only else (leaf.path for leaf in self.differentiated)
+        return set(paths).difference(self.policy.expect.grad)
 
     @cached_property
     def _examination(self) -> Examination:
-        return examine(self.reference, self._examined)
+        return examine(self.stops.reference, self._examined)

@@ -38,6 +38,7 @@ class Leaf:
     bounds: tuple[float, float] | None = None
     state: bool = False  # a module's buffer, which the forward pass may update
     view: View = PLAIN_VIEW
+    is_widened: bool = False  # for a reference run, in which f's own casts are widened too
     sharding: Hashable = None  # over a mesh of devices, in the backend's own terms
 
     def holding(self, values: npt.ArrayLike) -> Self:
@@ -45,10 +46,11 @@ class Leaf:
 
     def widened(self) -> Self:
         """Return the same values in the 64-bit dtype."""
-        dtype = widest(self.dtype)
+        if (dtype := widest(self.dtype)) == self.dtype:
+            return replace(self, is_widened=True)
         # A weak array would be narrowed again by any constant of f's.
-        view = self.view if dtype == self.dtype else self.view._replace(weak=False)
-        return replace(self, dtype=dtype, view=view).holding(self.value)
+        view = self.view._replace(weak=False)
+        return replace(self, dtype=dtype, view=view, is_widened=True).holding(self.value)
 
     def memory(self) -> tuple[HostArray, tuple[int, ...]]:
         """Return a new flat buffer that holds `value` in this layout, and strides in elements."""

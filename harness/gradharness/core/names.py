@@ -14,8 +14,16 @@ DType: TypeAlias = Literal[
 ]
 
 GuardName: TypeAlias = Literal["scalar_index", "host_read", "transfer"]
+AllowName: TypeAlias = Literal[GuardName, "stop_gradient"]
 OptInName: TypeAlias = Literal[
-    "forward_mode", "second_order", "compiled", "batched", "autocast", "second_device", "sync", "overflow"
+    "forward_mode",
+    "second_order",
+    "compiled",
+    "batched",
+    "autocast",
+    "second_device",
+    "sync",
+    "overflow",
 ]
 CheckName: TypeAlias = Literal[
     "error",

@@ -4,7 +4,8 @@ Most pairs agree to a few units in the last place. For a pair that does not, the
 widened by the rounding error that is measured for each element, so no tolerance is guessed.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from gradharness.core.dtypes import HostArray
 from gradharness.oracle import thresholds
-from gradharness.oracle.rounding import RoundingProbe, Values, magnitude
+from gradharness.oracle.rounding import RoundingProbe, Values, magnitude, rms
 from gradharness.oracle.thresholds import (
     BFLOAT16,
     FLOAT32,
@@ -41,6 +42,8 @@ class Standard:
     known_epsilon: float = 0.0  # a coarser one that the computation is known to work in
     coarsest_epsilon: float = 0.0  # the coarsest that it may be found to work in
     right_in_float64: Callable[[], bool] = bool  # whether the code that gave `found` is
+    # The moves whose effect on a whole array is allowed, as `RoundingProbe.jitter` takes them.
+    jitters: Sequence[tuple[float, float]] = ()
 
     @property
     def is_strict(self) -> bool:
@@ -61,11 +64,20 @@ class Comparison(NamedTuple):
     epsilon: float  # that the computation was found to work in
     excused: float  # the largest error that was let pass, relative to the largest element
     digits_lost: bool = False  # whether that is too much, and conditioning does not explain it
+    tied: bool = False  # whether rounding has made a tie that the other side does not have
 
 
 def compare(found: Values, right: Values, standard: Standard) -> Comparison:
     """Compare element by element, and 16-bit arrays also as a whole."""
-    comparison, epsilon = _by_element(found, right, standard), standard.epsilon
+    epsilon, tolerance = standard.epsilon, standard.tolerance
+    allowed = {path: _allowance(found[path], right[path], epsilon, tolerance) for path in right}
+    wrong = _mismatches(found, right, allowed)
+    large = sum(array.size for array in right.values()) >= thresholds.JITTER_ELEMENTS
+    if wrong and large and _is_jitter(wrong, right, standard, ties=False):
+        return Comparison([], epsilon, 0.0)
+    comparison = _with_measured_rounding(found, right, standard, allowed, wrong)
+    if comparison.mismatches and _is_jitter(comparison.mismatches, right, standard, ties=True):
+        return Comparison([], epsilon, 0.0, tied=True)
     derived = standard.against == "verified" and standard.tolerance == Tolerance()
     if comparison.mismatches or epsilon < TF32 or standard.loose or not derived:
         return comparison
@@ -117,10 +129,54 @@ def standard_epsilon(epsilon: float) -> float:
     return next((known for known in (FLOAT32, TF32) if epsilon <= 2 * known), BFLOAT16)
 
 
-def _by_element(found: Values, right: Values, standard: Standard) -> Comparison:
+def relative_distance(found: Values, right: Values) -> float:
+    """Return the largest error, relative to its array's largest element. Only finite ones count."""
+    if not same_shapes(found, right):
+        return np.inf
+    errors = (
+        _error(found[p], y).max(initial=0) / (magnitude(y).max(initial=0) or 1)
+        for p, y in right.items()
+    )
+    return float(max(errors, default=0))
+
+
+def _is_jitter(wrong: list[Mismatch], right: Values, standard: Standard, *, ties: bool) -> bool:
+    """Return whether each array is off by no more than a tiny move of the inputs changes it.
+
+    A flipped ReLU changes a few elements by much, so this goes by whole arrays.
+    """
+    moves = [(step, least) for step, least in standard.jitters if bool(least) == ties]
+    if not moves or standard.probe is None or standard.tolerance != Tolerance():
+        return False
+    if not all(_inexact(m.right) and np.isfinite(m.found).all() for m in wrong):
+        return False
+    if standard.against != "run" and not standard.right_in_float64():
+        return False
+    errors = {m.path: _error(m.found, m.right) for m in wrong}
+    epsilon = max(standard.epsilon, standard.known_epsilon)
+    limit = max(thresholds.DIGITS_LOST, 3 * gross_rtol(epsilon))
+    if not ties and _norm(errors.values()) > limit * _norm(right.values()):
+        return False
+    sizes = {path: np.array([error.max(), rms(error)]) for path, error in errors.items()}
+    for move in moves:
+        jitter, margin = standard.probe.jitter(*move), thresholds.JITTER_MARGIN
+        if not (sizes := {p: s for p, s in sizes.items() if (s > margin * jitter.get(p, 0)).any()}):
+            return True
+    return False
+
+
+def _norm(arrays: Iterable[HostArray]) -> float:
+    return math.hypot(*(rms(array) * math.sqrt(array.size) for array in arrays))
+
+
+def _with_measured_rounding(
+    found: Values,
+    right: Values,
+    standard: Standard,
+    allowed: dict[str, HostArray],
+    wrong: list[Mismatch],
+) -> Comparison:
     epsilon, tolerance = standard.epsilon, standard.tolerance
-    allowed = {path: _allowance(found[path], right[path], epsilon, tolerance) for path in right}
-    wrong = _mismatches(found, right, allowed)
     if not wrong or tolerance.atol is not None or standard.probe is None:
         return Comparison(wrong, epsilon, 0.0)
     largest = max(float(magnitude(array).max(initial=0)) for array in right.values())
@@ -210,8 +266,8 @@ def _biases(
     In 16 bits a single element must be allowed a third of its size. But rounding errors vary from
     point to point and a fault does not, so over all elements a much smaller fault shows.
     """
-    errors = {path: _rms(found[path] - y) for path, y in right.items() if _inexact(y)}
-    sizes = {path: _rms(right[path]) for path in errors}
+    errors = {path: rms(found[path] - y) for path, y in right.items() if _inexact(y)}
+    sizes = {path: rms(right[path]) for path in errors}
     floors = {p: rounding_rtol(epsilon) * sizes[p] + _underflow(found[p]) for p in errors}
     suspects = [p for p in errors if floors[p] < errors[p] < thresholds.TRUE_ZERO * sizes[p]]
     if not suspects or probe.exact_result is None:
@@ -219,8 +275,8 @@ def _biases(
     scatter, moved = probe.scatter(epsilon), probe.conditioning(epsilon)
     cancelled = probe.cancellation(epsilon)  # Saturation, as of 1 - tanh(x) ** 2, has no scatter.
     for path in suspects:
-        noise = max(_rms(scatter[path]), _rms(cancelled[path]))
-        allowed = max(floors[path], thresholds.BIAS_MARGIN * noise + _rms(moved[path]) / 4)
+        noise = max(rms(scatter[path]), rms(cancelled[path]))
+        allowed = max(floors[path], thresholds.BIAS_MARGIN * noise + rms(moved[path]) / 4)
         if errors[path] > allowed and (
             wrong := mismatch(path, found[path], right[path], np.asarray(allowed))
         ):
@@ -256,11 +312,6 @@ def _inexact(array: HostArray) -> bool:
 
 def _error(found: HostArray, right: HostArray) -> HostArray:
     return magnitude(np.asarray(found - right)) if _inexact(right) else np.zeros(())
-
-
-def _rms(array: HostArray) -> float:
-    squares = np.square(magnitude(np.asarray(array)), dtype=float)
-    return float(np.sqrt(squares.sum() / (array.size or 1)))
 
 
 def _mean(sizes: HostArray) -> float:

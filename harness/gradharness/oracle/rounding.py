@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
 from typing import TypeAlias
 
 import numpy as np
@@ -31,6 +31,23 @@ def magnitude(array: HostArray) -> HostArray:
     return size if np.isfinite(size.max(initial=0)) else np.where(np.isfinite(size), size, 0)
 
 
+def rms(array: HostArray) -> float:
+    squares = np.square(magnitude(np.asarray(array)), dtype=float)
+    return float(np.sqrt(squares.sum() / (array.size or 1)))
+
+
+def _once(measure: Callable[..., Values]) -> Callable[..., Values]:
+    """Keep a probe's measurement, since the variants of one run are compared under it too."""
+
+    @wraps(measure)
+    def kept(probe: "RoundingProbe", *args: object) -> Values:
+        if (key := (measure, *args)) not in probe.measured:
+            probe.measured[key] = measure(probe, *args)
+        return probe.measured[key]
+
+    return kept
+
+
 @dataclass(frozen=True)
 class RoundingProbe:
     """One computation at one point. Each method returns a size for every element."""
@@ -39,11 +56,33 @@ class RoundingProbe:
     exact: Computation  # takes the leaves in float64
     own: Computation  # takes them in their own dtypes
     seed: int
+    measured: dict[tuple[object, ...], Values] = field(default_factory=dict, init=False)
 
     @cached_property
     def exact_result(self) -> Values | None:
         return self.exact([leaf.widened() for leaf in self.leaves])
 
+    @_once
+    def jitter(self, step: float, least: float) -> Values:
+        """Return how far each own array differs across the point: at most, and in rms.
+
+        That holds rounding, conditioning, and each ReLU or maximum that such a move flips. An
+        input moves by `step` times its own size plus `least`.
+        """
+        rng, sides = Stream.ROUNDING.generator(self.seed), ([], [])  # type: ignore[var-annotated]
+        for leaf in self.leaves:
+            space = Coordinates([leaf], {leaf.path} if leaf.grad else ())
+            scale = space.scale(least) * (bool(least) | (space.point != 0))
+            move = step * random_direction(rng, scale)
+            for side, sign in zip(sides, (1, -1), strict=True):
+                side += space.leaves_at(space.within_bounds(space.point + sign * move))
+        one, other = map(self.own, sides)
+        changes = (magnitude(np.asarray(one[p] - other[p])) for p in one) if one and other else ()
+        return dict(
+            zip(one or (), (np.array([c.max(initial=0), rms(c)]) for c in changes), strict=False)
+        )
+
+    @_once
     def conditioning(self, epsilon: float) -> Values:
         """Return how far the exact result moves when the inputs move by their last bits."""
         # Between two sides, and not from the point itself, where a faulty gradient may be singular.
@@ -54,6 +93,7 @@ class RoundingProbe:
         ]
         return self._largest(moved)
 
+    @_once
     def cancellation(self, epsilon: float) -> Values:
         """Return the noise of the computation in float64, scaled up to `epsilon`."""
         fourth_differences = [
@@ -77,6 +117,7 @@ class RoundingProbe:
             for path, noise in self._largest(fourth_differences).items()
         }
 
+    @_once
     def scatter(self, epsilon: float) -> Values:
         """Return the part of the own dtype's error that varies erratically from point to point.
 

@@ -167,6 +167,7 @@ class Gap(NamedTuple):
     step: float  # one at which a plain central difference is good
     slope: Slope  # of each output
     kinked: bool = False
+    shortened: bool = False  # whether longer steps cross kinks, so that nothing finer can be had
 
     @property
     def error(self) -> float:

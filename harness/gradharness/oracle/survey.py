@@ -1,54 +1,29 @@
 """Measuring the elements around a fault one by one, so that a finding can show them."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from gradharness.core.leaves import Leaf
 from gradharness.oracle.comparison import Mismatch
-from gradharness.oracle.coordinates import Coordinates, Index, Vector, norm, only, truncated
-from gradharness.oracle.locate import worst_coordinate
+from gradharness.oracle.coordinates import Coordinates, Index, Vector, norm, truncated
 from gradharness.oracle.verify import Verdict
 from gradharness.oracle.wording import window
 
 _MANY, _SOME, _FEW = 144, 9, 4  # elements of a leaf to measure, at four evaluations each
 _CHEAP = 2000  # coordinates, up to which an evaluation counts as cheap
-_LEAVES = 3
 
 
-def wrong_leaves(
-    verdict: Verdict, space: Coordinates, scale: Vector, *, brief: bool
-) -> Iterator[Mismatch]:
-    """Yield the leaf of the verdict's coordinate, then a few others that are wrong."""
+def is_cheap(scale: Vector) -> bool:
+    return scale.size <= _CHEAP
+
+
+def survey(verdict: Verdict, space: Coordinates, scale: Vector, *, brief: bool) -> Mismatch | None:
+    """Return the wrong elements around the verdict's coordinate, if any is wrong by itself."""
+    count = _SOME if brief or not verdict.claim.f.is_float64 else _MANY
+    count = count if is_cheap(scale) else _FEW
     if verdict.coordinate is None:
-        return
-    claim, gap = verdict.claim, verdict.gap
-    count = _SOME if brief or not claim.f.is_float64 else _MANY
-    count = count if scale.size <= _CHEAP else _FEW
-    blamed, _ = space.element(verdict.coordinate)
-    if first := _survey(verdict, space, scale, count):
-        yield first
-    others = [] if verdict.alone or not first else [x for x in space.moving if x is not blamed]
-    named, count = 1, min(count, _MANY // 4)
-    for leaf in others:
-        direction = only(verdict.direction, space.spans[leaf.path])
-        residual = claim.residual(direction, gap.step) if direction.any() else 0.0
-        if abs(residual) > gap.error_bar + claim.rtol * gap.size:
-            part = gap._replace(right=gap.found + residual)
-            coordinate, alone = worst_coordinate(claim, direction, part)
-            if other := _survey(
-                replace(verdict, coordinate=coordinate, alone=alone), space, scale, count
-            ):
-                yield other
-                named += 1
-        if named == _LEAVES:
-            break
-
-
-def _survey(verdict: Verdict, space: Coordinates, scale: Vector, count: int) -> Mismatch | None:
-    assert verdict.coordinate is not None
+        return None
     claim, step = verdict.claim, verdict.gap.step
     leaf, centre = space.element(verdict.coordinate)
     found = space.part(claim.gradient, leaf)

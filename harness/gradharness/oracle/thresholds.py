@@ -43,10 +43,14 @@ WIDENED_RTOL = 1e-6
 FIRST_LOOK_RTOL = 2e-6
 # The least for a narrow gradient with no float64 one beside it, whose rounding cannot be measured.
 NO_FLOAT64_RTOL = 5e-5
+# Among very many kinks, as in a ReLU network, a step that crosses none must resolve this.
+SHORT_STEP_RTOL = 1e-4
 # With a wider relative error bar than this, agreement is not a pass.
 WIDEST_ERROR_BAR = 1e-3
 # Small entries are verified in further rounds, until one that is off by this much would show.
 SMALLEST_FAULT = 1e-3
+# A leaf's gradient is what is left of terms that cancel, if other rounding changes it this much.
+ERRATIC = 0.25
 # Relative to the largest entry, an error this small is float64's own rounding.
 NEGLIGIBLE = 1e-11
 # A rule that works in float32 whatever it is given is off by no more than this in float64.
@@ -69,6 +73,8 @@ FLAT_ERROR_BAR = 1e-9
 CONDITIONING_MARGIN, CANCELLATION_MARGIN, SCATTER_MARGIN, DRIFT_MARGIN = 4, 16, 6, 64
 # The same for the root-mean-square error of a 16-bit array, which is a steadier measure.
 BIAS_MARGIN = 4
+# The same for the change of a whole array under a tiny move, from this many elements on.
+JITTER_MARGIN, JITTER_ELEMENTS = 2, 1000
 # The same for the order of atomic additions, measured between two float64 runs.
 REORDERING_MARGIN = 64
 # 1 - tanh(x) ** 2 is zero in float32 below this, where float64 shows no noise to go by.
@@ -88,6 +94,10 @@ DIGITS_OF_A_ROUNDED_LITERAL = 5
 
 # f in float64 is the same function as the reference if their outputs agree this well.
 SAME_FUNCTION_RTOL = 1e-9
+# Widening f's casts moves its outputs by less than this, unless the casts are the point of f.
+CASTS_MOVE_RTOL = 8 * BFLOAT16
+# Holding stopped values explains a gradient's error if it makes that this many times smaller.
+STOPS_EXPLAIN = 16
 # A float64 gradient further off than this suggests a kernel that misreads float64 memory.
 GARBAGE_RTOL = 1e-3
 # A matrix this close to its transpose is symmetric: float32 products such as a @ a.T are not exact.

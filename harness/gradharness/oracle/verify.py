@@ -1,11 +1,12 @@
 """Verifying a whole gradient by finite differences along a few random directions.
 
 One direction tests every coordinate at once, but a small entry can hide behind the large ones. So
-each further round takes only the entries that the round before was too coarse for.
+each further round takes only the entries that the round before was too coarse for, and then only
+the leaves that no round has resolved.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -18,6 +19,7 @@ from gradharness.oracle.thresholds import (
     FLOAT32,
     FLOAT64_RTOL,
     NEGLIGIBLE,
+    SHORT_STEP_RTOL,
     SMALLEST_FAULT,
     WIDEST_ERROR_BAR,
 )
@@ -25,6 +27,7 @@ from gradharness.oracle.thresholds import (
 _ROUNDS = 4
 _MOST_LEAVES_APART = 8  # On a kink, so few leaves are also verified one by one.
 _SHORTEST_QUICK_STEP, _LONGEST_QUICK_STEP = 2.0**-22, 2.0**-14
+_SHORTER = 16  # the ratio of one step to the next, among kinks
 _OBVIOUS = 100  # An error of this many error bars needs no better measurement.
 
 
@@ -36,6 +39,7 @@ class Verdict:
     gap: Gap
     coordinate: int | None = None  # a wrong one
     alone: bool = False  # whether that coordinate accounts for the whole error
+    unresolved: tuple[str, ...] = ()  # the leaves that a "right" does not hold for
 
     @property
     def resolution(self) -> float:
@@ -44,29 +48,114 @@ class Verdict:
         return gap.error_bar / gap.size if gap.size > gap.error_bar else 1.0
 
 
-def verify(claim: Claim, space: Coordinates, scale: Vector, rng: np.random.Generator) -> Verdict:
-    """Judge the claim on the coordinates whose `scale` is not zero."""
+def verify(
+    claim: Claim,
+    space: Coordinates,
+    scale: Vector,
+    rng: np.random.Generator,
+    vanishing: Callable[[Collection[str]], Collection[str]] | None = None,
+) -> Verdict:
+    """Judge the claim on the coordinates whose `scale` is not zero.
+
+    With `vanishing`, which picks the leaves whose gradient is only rounding, each other leaf must
+    be resolved by itself.
+    """
     first = _Round(claim, space, rng).judge(scale)
     if first.answer == "kink":
         return next(_faults_despite_kink(first.claim, space, scale, rng), first)
     if first.answer != "right":
         return first
+    leaves = _OpenLeaves(space, scale)
+    leaves.close_those_resolved_by(first)
+    later = _Round(first.claim, space, rng, longest=first.gap.step if first.gap.shortened else None)
+    for verdict in _small_entries(first, later, scale):
+        if verdict.answer == "wrong":
+            return verdict
+        leaves.close_those_resolved_by(verdict)
+    if vanishing is None or len(space.spans) == 1:
+        return first
+    wrong = (v for v in _small_leaves(later, leaves, vanishing) if v.answer == "wrong")
+    return next(wrong, None) or replace(first, unresolved=tuple(leaves.paths))
+
+
+def _small_entries(first: Verdict, later: "_Round", scale: Vector) -> Iterator[Verdict]:
+    claim = first.claim
     weights = np.abs(claim.gradient) * scale
-    negligible = max(NEGLIGIBLE, first.claim.rounding) * float(weights.max())
-    later = _Round(first.claim, space, rng, negligible)
+    negligible = max(NEGLIGIBLE, claim.rounding) * float(weights.max())
+    # A single output is as noisy along any direction; several are not, as some stay still.
+    floor = norm(claim.noise) * 10 / _LONGEST_QUICK_STEP if claim.noise.size == 1 else 0.0
     verdict, before = first, math.inf
     for _ in range(_ROUNDS - 1):
         resolved = verdict.gap.error + verdict.gap.error_bar
-        # A single output is as noisy along any direction; several are not, as some stay still.
-        floor = norm(claim.noise) * 10 / _LONGEST_QUICK_STEP if claim.noise.size == 1 else 0.0
         if not 0 < max(negligible, floor) < resolved < before / 10:
-            break
-        if not scale[small := np.flatnonzero(weights < resolved / SMALLEST_FAULT)].any():
-            break
-        verdict, before = later.judge(only(scale, small)), resolved
-        if verdict.answer == "wrong":
-            return verdict
-    return first
+            return
+        part = np.where(weights < resolved / SMALLEST_FAULT, scale, 0)
+        # Among kinks a longer step is no help, so only a much smaller part resolves more.
+        too_large = first.gap.shortened and norm(claim.gradient * part) > verdict.gap.size / 4
+        if too_large or not part.any():
+            return
+        verdict, before = replace(later, negligible=negligible).judge(part), resolved
+        yield verdict
+
+
+class _OpenLeaves:
+    """The leaves in which a small fault could still hide."""
+
+    def __init__(self, space: Coordinates, scale: Vector) -> None:
+        self._spans, self._scale = space.spans, scale
+        self.paths = [path for path, span in space.spans.items() if scale[span].any()]
+
+    def scale_of(self, paths: Collection[str]) -> Vector:
+        part = np.zeros(self._scale.size)
+        for span in map(self._spans.__getitem__, paths):
+            part[span] = self._scale[span]
+        return part
+
+    def close(self, paths: Collection[str]) -> None:
+        self.paths = [path for path in self.paths if path not in paths]
+
+    def close_those_resolved_by(self, verdict: Verdict) -> None:
+        def share(span: slice) -> float:
+            terms = verdict.claim.gradient[span] * verdict.direction[span]
+            return min(norm(terms), 4 * abs(float(terms.sum())))  # The sum may be small by chance.
+
+        if verdict.answer == "right" and len(self._spans) > 1:
+            least = (verdict.gap.error + verdict.gap.error_bar) / _widest_error_bar(verdict.claim)
+            self.close({path for path in self.paths if share(self._spans[path]) > least})
+
+
+def _small_leaves(
+    later: "_Round", leaves: _OpenLeaves, vanishing: Callable[[Collection[str]], Collection[str]]
+) -> Iterator[Verdict]:
+    """Measure the open leaves apart from the others, in ever smaller groups."""
+    claim, f = later.claim, later.claim.f
+    zeros = vanishing(leaves.paths) if leaves.paths else ()
+    # In float64 the rounds so far would have shown a slope. In fewer bits f has to stay still.
+    if zeros and (
+        f.is_float64
+        or np.array_equal(f.at(random_direction(later.rng, leaves.scale_of(zeros)), 1 / 4), f.y)
+    ):
+        leaves.close(zeros)
+    groups = [[path for path in leaves.paths if path not in zeros]]
+    while groups:
+        if not (group := groups.pop()):
+            continue
+        scale = leaves.scale_of(group)
+        negligible = max(NEGLIGIBLE, claim.rounding) * float(np.abs(claim.gradient * scale).max())
+        round_ = replace(later, negligible=negligible or math.ulp(0))
+        yield (verdict := round_.judge(scale))
+        leaves.close_those_resolved_by(verdict)
+        left = [path for path in group if path in leaves.paths]
+        if len(group) > 1:
+            half = len(left) // 2 if left == group else 0
+            groups += [left[:half], left[half:]]
+        elif left:
+            yield (verdict := replace(round_, thorough=True).judge(scale))
+            leaves.close_those_resolved_by(verdict)
+
+
+def _widest_error_bar(claim: Claim) -> float:
+    return min(max(WIDEST_ERROR_BAR, claim.rtol / 8), 10 * WIDEST_ERROR_BAR)
 
 
 def _faults_despite_kink(
@@ -95,7 +184,7 @@ def _faults_despite_kink(
 
 def _is_coarse(gap: Gap) -> bool:
     """Return whether there is a slope, but one resolved less well than float64 could."""
-    return 10 * FLOAT64_RTOL * gap.size < gap.error_bar < gap.size
+    return 10 * FLOAT64_RTOL * gap.size < gap.error_bar < gap.size and not gap.shortened
 
 
 @dataclass(frozen=True)
@@ -106,6 +195,8 @@ class _Round:
     space: Coordinates
     rng: np.random.Generator
     negligible: float = 0.0  # an error to ignore; zero except in a round for small entries
+    longest: float | None = None  # the step beyond which kinks have been crossed
+    thorough: bool = False  # whether to try every step, and along the gradient's own signs
 
     def judge(self, scale: Vector) -> Verdict:
         verdicts: list[Verdict] = []
@@ -127,7 +218,8 @@ class _Round:
         return verdict.answer == "right" and not _is_coarse(verdict.gap)
 
     def _directions(self, scale: Vector) -> Iterator[Vector]:
-        yield random_direction(self.rng, scale)
+        direction = random_direction(self.rng, scale)
+        yield np.copysign(direction, self.claim.gradient) if self.thorough else direction
         # Other scales suit values near a pole, and small values that are added to large ones.
         for least in (0.0, 1.0):
             yield random_direction(self.rng, self.space.scale(least) * (scale > 0))
@@ -157,10 +249,12 @@ class _Round:
     def _gaps(self, direction: Vector) -> Iterator[Gap]:
         """Yield the measurements that may settle a direction, cheapest first."""
         claim = self.claim
-        if claim.f.is_float64:
-            quick = self._quick_gap(direction)
+        if claim.f.is_float64 and not self.thorough:
+            quick, bend = self._quick_gap(direction)
             if self._agrees(quick):
                 yield quick
+            elif short := self._between_kinks(direction, quick, bend):
+                yield short
             elif quick.error > _OBVIOUS * quick.error_bar:
                 change = abs(claim.measured(direction, 8 * quick.step) - quick.right)
                 if quick.error > _OBVIOUS * change:
@@ -170,32 +264,54 @@ class _Round:
                 yield gap
         yield claim.gap(direction)
 
-    def _quick_gap(self, direction: Vector) -> Gap:
-        """Take one central difference, at a step just long enough to rise above rounding."""
+    def _quick_gap(self, direction: Vector, step: float | None = None) -> tuple[Gap, float]:
+        """Take one central difference, by default at a step just long enough for the rounding.
+
+        Also return how far the slope on one side is from it.
+        """
         claim, f = self.claim, self.claim.f
         terms = claim.gradient * direction
         found, size, noise = float(terms.sum()), norm(terms), norm(claim.noise)
         wanted = min(noise / size * 50 / FLOAT64_RTOL, 1) if size else _LONGEST_QUICK_STEP
-        step = min(max(2.0 ** math.frexp(wanted)[1], _SHORTEST_QUICK_STEP), _LONGEST_QUICK_STEP)
+        wanted = min(max(2.0 ** math.frexp(wanted)[1], _SHORTEST_QUICK_STEP), _LONGEST_QUICK_STEP)
+        step = step or self.longest or wanted
         ahead, behind = f.at(direction, step), f.at(direction, -step)
         slope = f.as_slope((ahead - behind) / (2 * step), step)
         right = dot(claim.cotangent, slope.value)
+        bend = abs(right + dot(claim.cotangent, behind - f.y) / step)
         if self.negligible:  # Outputs that never moved add no noise.
-            return Gap(right, found, norm(claim.noise[ahead != behind]) / step, size, step, slope)
-        # A central difference can agree with a subgradient, so compare a one-sided slope too.
-        bend = right + dot(claim.cotangent, behind - f.y) / step
-        straight = abs(bend) <= 64 * step * size + 8 * noise / step
-        return Gap(right, found, noise / step if straight else math.inf, size, step, slope)
+            error_bar = norm(claim.noise[ahead != behind]) / step
+        else:  # A central difference can agree with a subgradient, but then the sides differ.
+            error_bar = noise / step if bend <= 64 * step * size + 8 * noise / step else math.inf
+        return Gap(right, found, error_bar, size, step, slope), bend
+
+    def _between_kinks(self, direction: Vector, gap: Gap, bend: float) -> Gap | None:
+        """Shorten a step that has crossed some of many kinks, until the slope agrees or settles."""
+        noise, is_short = norm(self.claim.noise), self.longest is not None
+        while gap.error < _OBVIOUS * (error_bar := bend + 4 * noise / gap.step):
+            if is_short and gap.error <= 4 * error_bar <= SHORT_STEP_RTOL * gap.size:
+                factor = 4 * error_bar / (noise / gap.step or math.inf)
+                slope = gap.slope._replace(error_bar=factor * gap.slope.error_bar)
+                return gap._replace(error_bar=error_bar, slope=slope, shortened=True)
+            if not 0 < 16 * _SHORTER * noise / gap.step < SHORT_STEP_RTOL * gap.size:
+                break
+            shorter, other = self._quick_gap(direction, gap.step / _SHORTER)
+            if abs(shorter.right - gap.right) + abs(other - bend) < max(gap.error, bend) / 64:
+                break  # The error is real, or the kink is at the point itself.
+            is_short |= shorter.error + other < (gap.error + bend) / 2
+            gap, bend = shorter, other
+        return None
 
     def _agrees(self, gap: Gap) -> bool:
+        if gap.shortened:
+            return True
         tolerated = FLOAT64_RTOL * gap.size
         if self.negligible:  # The small entries are checked as far as rounding lets them be.
             return gap.error <= tolerated + 2 * gap.error_bar + self.negligible < math.inf
         return gap.error + gap.error_bar <= tolerated
 
     def _is_resolved(self, gap: Gap) -> bool:
-        widest = min(max(WIDEST_ERROR_BAR, self.claim.rtol / 8), 10 * WIDEST_ERROR_BAR)
-        if gap.error_bar <= widest * gap.size:
+        if gap.error_bar <= _widest_error_bar(self.claim) * gap.size:
             return not gap.kinked or gap.error_bar <= 100 * FLOAT64_RTOL * gap.size
         # Where f is flat there is no slope to compare with, only the limit of float64.
         flat = NEGLIGIBLE * min(max(norm(self.claim.cotangent * self.claim.f.y), 1), 1e4)

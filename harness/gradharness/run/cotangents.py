@@ -1,6 +1,6 @@
 """The cotangents to try: one of each kind that is known to break backward rules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +55,12 @@ def one_hot(seed: int) -> CotangentMaker:
 
 def constant(value: float) -> CotangentMaker:
     return _each(lambda output: np.full(output.info.shape, value, np.float32))
+
+
+def scaled(cotangents: Mapping[str, Leaf], factor: float) -> dict[str, Leaf]:
+    """Return the cotangents times a factor, in 64 bits so that the product is not rounded."""
+    wide = (leaf.widened() for leaf in cotangents.values())
+    return {leaf.path: leaf.holding(leaf.value * factor) for leaf in wide}
 
 
 def _only(path: str, make: CotangentMaker) -> CotangentMaker:

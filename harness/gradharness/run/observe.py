@@ -10,7 +10,14 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from gradharness.backends import using
-from gradharness.backends.protocol import Arrays, Backend, Connection, FlatFunction, Partial
+from gradharness.backends.protocol import (
+    Arrays,
+    Backend,
+    Connection,
+    Cotangents,
+    FlatFunction,
+    Partial,
+)
 from gradharness.core.dtypes import WIDE, HostArray, is_inexact, round_to
 from gradharness.core.errors import HarnessError, Unsupported
 from gradharness.core.leaves import Leaf
@@ -18,6 +25,7 @@ from gradharness.core.names import Phase, Place
 from gradharness.core.results import ArrayInfo, Remark
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import Recorder, quiet, report_rule
+from gradharness.hooking.widening import is_widened
 from gradharness.hooking.write_detection import (
     RuleWrite,
     Snapshot,
@@ -110,7 +118,8 @@ def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[
     ):
         with quiet():
             arrays = [backend.put(leaf) for leaf in leaves]
-        yield arrays
+        with backend.inspector.widening() if is_widened() else nullcontext():
+            yield arrays
 
 
 @contextmanager
@@ -161,7 +170,8 @@ def evaluate(
         return call_on_arrays(backend, leaves, seed, run, "forward")
 
     try:
-        return outputs(undifferentiated)
+        if not (is_widened() and backend.inspector.widens_only_traced):
+            return outputs(undifferentiated)
     except RunFailed as failure:
         if not backend.needs_differentiation(failure.error):
             raise
@@ -185,16 +195,16 @@ def observe(
     recorder: Recorder | None = None,
     run_as: FlatFunction | None = None,
     writes: bool = True,
-    twice: bool = False,
+    backward_passes: int = 1,
 ) -> Observation:
     """Run one forward and one backward pass, with the guards on if there is a `recorder`.
 
     `run_as` is the form of the function to run, by default its staged one. `writes` looks for
-    arrays that were changed in place. `twice` runs the backward pass twice over the one graph,
-    from fresh copies of the same cotangents, and returns the second gradients.
+    arrays that were changed in place. All `backward_passes` run over the one graph, from fresh
+    copies of the same cotangents, and the last gives the gradients. With none they are zeros.
     """
     backend = function.backend
-    vjp = backend.repeatable_vjp if twice else backend.vjp
+    vjp = backend.repeatable_vjp if backward_passes > 1 else backend.vjp
     writes = writes and backend.mutable
     rule_writes: list[RuleWrite] = []
 
@@ -226,7 +236,9 @@ def observe(
         ]
 
         given = _cotangents_for(backend, outputs, results, cotangents)
-        for _ in range(1 + twice):
+        placed: dict[str, Array] = {}
+        returned: Cotangents = [None] * len(primals)
+        for _ in range(backward_passes):
             with quiet():
                 placed = {path: backend.put(leaf) for path, leaf in given.items()}
             with blaming("backward"), during("backward"):

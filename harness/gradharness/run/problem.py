@@ -1,9 +1,8 @@
 """The input of the checks: a function, a point, a reference and the options."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
 from gradharness.core.dtypes import HostArray
@@ -13,7 +12,10 @@ from gradharness.core.names import CheckName, GuardName, OptInName
 from gradharness.core.ranks import Ranks
 from gradharness.core.source_lines import Site
 from gradharness.core.trees import Flat, flatten
+from gradharness.hooking.widening import is_widened
 from gradharness.oracle.thresholds import Tolerance
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -24,6 +26,8 @@ class Function:
     call: Callable[[Arrays], Any]  # builds the arguments around one array for each leaf
     site: Site | None = None  # blamed when no other line is
     output_paths: list[str] = field(default_factory=list)  # known after the first call
+    source: "Function | None" = None  # the one that this stands in for, and whose outputs it gives
+    _facts: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def __call__(self, arrays: Arrays) -> Arrays:
         returned = self.call(arrays)
@@ -41,9 +45,15 @@ class Function:
         self.output_paths = outputs.paths
         return outputs.arrays
 
-    @functools.cached_property
+    @property
     def staged(self) -> FlatFunction:
-        return self.backend.stage(self)
+        return self.remembered(("staged", is_widened()), lambda: self.backend.stage(self))
+
+    def remembered(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Return something about the code that is found once, and serves for every input."""
+        if key not in self._facts:
+            self._facts[key] = find()
+        return cast(T, self._facts[key])
 
 
 def _is_lazy(returned: Any, outputs: Flat, inputs: Arrays) -> bool:
@@ -73,11 +83,17 @@ class Policy:
     tolerance: Tolerance = field(default_factory=Tolerance)
     expect: Expectation = Expectation()
     seed: int = 0
+    stop_gradients: float = 0  # how many lines may stop a gradient on purpose
     quick: bool = False  # make as few further runs as possible
     one_cotangent: bool = False  # try only the random cotangent
     excuse_singular_points: bool = False  # a kink, a pole or an empty input is no fault
     loose_tolerance: bool = False  # allow measured rounding beyond `tolerance`, and a 16-bit bias
     prefer_staged: bool = False  # avoid eager runs, in which JAX compiles each operation anew
+
+    @property
+    def forward_only(self) -> bool:
+        """Whether forward mode alone is to be checked, so that no backward pass runs."""
+        return "forward_mode" in self.checks and "gradient" in self.skip
 
     def for_fuzzing(self) -> Self:
         """Return the policy for one of many inputs that the user did not choose."""
@@ -95,6 +111,8 @@ class Problem:
     # The dims that the code must not loop over, with the sizes that each may take.
     dims: Mapping[str, range] = field(default_factory=dict)
     resized: Callable[[str, int], "Problem"] | None = None  # with one dim at another size
+    # If `reference` is only what the gradient must be the derivative of: that for the value.
+    value_reference: Function | None = None
     ranks: Ranks | None = None  # those that the user stated, if the subject runs on several
     on_ranks: Callable[[Ranks], "Problem"] | None = None  # the same problem on other ranks
     # The dims that state a `max`, from the example's size up, and the problem at any such sizes.

@@ -1,11 +1,13 @@
 """One problem and every run that the checks make of it."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeVar, cast
 
+from gradharness.backends.inspection import Stop
 from gradharness.backends.protocol import Arrays, FlatFunction
 from gradharness.core.dtypes import epsilon, is_inexact, widest
 from gradharness.core.errors import Unsupported
@@ -14,9 +16,16 @@ from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName, Phase
 from gradharness.core.results import Finding
 from gradharness.hooking.recorder import Recorder
-from gradharness.oracle.comparison import same_shapes, within
+from gradharness.hooking.widening import widening
+from gradharness.oracle.comparison import relative_distance, same_shapes, within
 from gradharness.oracle.rounding import Values
-from gradharness.oracle.thresholds import FLOAT64, SAME_FUNCTION_RTOL, gross_rtol
+from gradharness.oracle.thresholds import (
+    CASTS_MOVE_RTOL,
+    FLOAT64,
+    SAME_FUNCTION_RTOL,
+    gross_rtol,
+    rounding_rtol,
+)
 from gradharness.run import cotangents as kinds
 from gradharness.run.cotangents import CotangentKind
 from gradharness.run.derivatives import tangents_of
@@ -30,6 +39,7 @@ from gradharness.run.observe import (
     evaluate,
     observe,
     values,
+    with_fixed_leaves,
 )
 from gradharness.run.own_faults import blame_hooks, require_working
 from gradharness.run.problem import Function, Problem
@@ -61,7 +71,16 @@ class Trial:
         f = subject.staged if self.policy.prefer_staged else subject
 
         def run(recorder: Recorder | None) -> Observation:
-            return observe(subject, leaves, self._cotangents, seed, recorder=recorder, run_as=f)
+            passes = int(not self.policy.forward_only)
+            return observe(
+                subject,
+                leaves,
+                self._cotangents,
+                seed,
+                recorder=recorder,
+                run_as=f,
+                backward_passes=passes,
+            )
 
         require_working(self.backend)
         try:
@@ -113,14 +132,21 @@ class Trial:
 
     @cached_property
     def epsilon(self) -> float:
-        """That of the coarsest dtype that goes into f or comes out."""
+        """That of the coarsest dtype that goes into f or comes out, or else that f casts to."""
         dtypes = [output.info.dtype for output in self.observation.outputs]
-        return coarsest_epsilon(dtypes + [leaf.dtype for leaf in self.problem.leaves])
+        epsilon = coarsest_epsilon(dtypes + [leaf.dtype for leaf in self.problem.leaves])
+        return self.cast_epsilon if epsilon == FLOAT64 else epsilon
+
+    @cached_property
+    def cast_epsilon(self) -> float:
+        """That of the coarsest dtype that f casts to inside, and its reference runs do not."""
+        subject = self.problem.subject
+        return coarsest_epsilon(self._narrow_dtypes(subject) if self._widens(subject) else ())
 
     @cached_property
     def is_float64(self) -> bool:
-        """Whether every inexact input has 64 bits."""
-        return in_float64(self.problem.leaves)
+        """Whether every inexact input has 64 bits, and f keeps them."""
+        return in_float64(self.problem.leaves) and not self._widens(self.problem.subject)
 
     def gradients_fit(self, run: Observation) -> bool:
         """Return whether each gradient of a run has its input's shape."""
@@ -138,30 +164,34 @@ class Trial:
         run_as: FlatFunction | None = None,
         seed: int | None = None,
         writes: bool = False,
-        twice: bool = False,
+        backward_passes: int = 1,
     ) -> Observation:
         """Run both passes with no guards. What is not given is as in the first run.
 
-        `observe` describes `run_as`, `writes` and `twice`.
+        `observe` describes `run_as`, `writes` and `backward_passes`.
         """
         function = function or self.problem.subject
         if isinstance(cotangents, Mapping):
             cotangents = self._for_outputs_of(function, cotangents)
-        return observe(
-            function,
-            self.problem.leaves if leaves is None else leaves,
-            cotangents or self._cotangents,
-            self.policy.seed if seed is None else seed,
-            run_as=run_as,
-            writes=writes,
-            twice=twice,
-        )
+        leaves = self.problem.leaves if leaves is None else leaves
+        with self._precision_of(function, leaves):
+            return observe(
+                function,
+                leaves,
+                cotangents or self._cotangents,
+                self.policy.seed if seed is None else seed,
+                run_as=run_as,
+                writes=writes,
+                backward_passes=0 if self.policy.forward_only else backward_passes,
+            )
 
     def evaluate(self, function: Function, leaves: Sequence[Leaf]) -> Values:
         """Run a forward pass, and return its outputs under the subject's names for them."""
-        outputs = evaluate(function, leaves, self.policy.seed)
-        names = self._output_names(function)
-        return {names[output.path]: output.value for output in outputs}
+        source = function.source or function
+        with self._precision_of(source, leaves):
+            outputs = evaluate(function, leaves, self.policy.seed)
+        names = self._output_names(source)
+        return {names[path]: y.value for path, y in zip(source.output_paths, outputs, strict=True)}
 
     def infer(self) -> list[Fetched]:
         """Run the subject's forward pass as inference does, where it knows of no gradient."""
@@ -181,11 +211,11 @@ class Trial:
         """Return the outputs' tangents, given the inputs and the tangents of all or `only` one."""
         subject = self.problem.subject
         leaves = [replace(x, grad=x.grad and only in (None, x.path)) for x in self.problem.leaves]
-        function = self._cached(
+        function = self.cached(
             ("jvp", only),
             lambda: Function(self.backend, lambda a: tangents_of(subject, leaves, a), subject.site),
         )
-        with self.retrying_eagerly(function, given):
+        with self._precision_of(subject, given), self.retrying_eagerly(function, given):
             tangents = evaluate(function, given, self.policy.seed)
         pairs = zip(self.observation.outputs, tangents, strict=True)
         return {y.path: replace(t, path=y.path) for y, t in pairs if is_inexact(y.info.dtype)}
@@ -218,7 +248,7 @@ class Trial:
         by_position = len(ours) == len(theirs) and set(ours) != set(theirs)
         return dict(zip(theirs, ours if by_position else theirs, strict=True))
 
-    def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` gave the first time, or raise its `RunFailed` again."""
         if key not in self._cache:
             try:
@@ -240,7 +270,7 @@ class Trial:
 
     def run_with(self, kind: CotangentKind, *, eager: bool = False) -> Observation:
         run_as = self.problem.subject if eager else None
-        return self._cached((kind, eager), lambda: self.run(kind.make, run_as=run_as, writes=True))
+        return self.cached((kind, eager), lambda: self.run(kind.make, run_as=run_as, writes=True))
 
     def runs_by_cotangent(self) -> Iterator[tuple[CotangentKind | None, Observation]]:
         """Yield the first run, then one for each further kind of cotangent that does not raise."""
@@ -265,13 +295,52 @@ class Trial:
             return self.run(change.of_cotangents(like.cotangents), leaves=leaves)
 
         is_first = like is self.observation and change == self.layout_changes[0]
-        return self._cached(change, run) if is_first else run()
+        return self.cached(change, run) if is_first else run()
 
     # In float64
 
     @cached_property
     def float64_leaves(self) -> Sequence[Leaf]:
         return widened(self.problem.leaves)
+
+    def _precision_of(
+        self, function: Function, leaves: Sequence[Leaf]
+    ) -> AbstractContextManager[object]:
+        """Return the context that makes a run on widened leaves float64 throughout."""
+        wanted = any(leaf.is_widened for leaf in leaves)
+        return widening() if wanted and self._widens(function) else nullcontext()
+
+    def _narrow_dtypes(self, function: Function) -> Collection[str]:
+        def find() -> Collection[str]:
+            with suppress(RunFailed, Unsupported):
+                look = function.backend.inspector.narrow_dtypes
+                return self.inspect(look, function, self.float64_leaves)
+            return ()
+
+        return function.remembered(("narrow dtypes", *self._dtypes), find)
+
+    def _widens(self, function: Function) -> bool:
+        """Return whether to widen a function's casts: not if they are its point."""
+
+        def distance(context: AbstractContextManager[object]) -> float:
+            with suppress(RunFailed, Unsupported), context:
+                outputs = evaluate(function, self.float64_leaves, self.policy.seed)
+                names = self._output_names(function)
+                return relative_distance({names[y.path]: y.value for y in outputs}, self.outputs)
+            return math.inf
+
+        def decide() -> bool:
+            if isinstance(self.outcome, RunFailed) or not self._narrow_dtypes(function):
+                return False
+            if (wide := distance(widening())) <= rounding_rtol(FLOAT64):
+                return not in_float64(self.problem.leaves)
+            return wide <= CASTS_MOVE_RTOL or wide < 2 * distance(nullcontext())
+
+        return self.cached(("widens", function), decide)
+
+    @property
+    def _dtypes(self) -> list[tuple[str, bool]]:
+        return [(leaf.dtype, leaf.grad) for leaf in self.problem.leaves]
 
     def float64_run(self, function: Function, like: Observation) -> Observation:
         """Run both passes of a function in float64, with the cotangents of another run."""
@@ -281,7 +350,7 @@ class Trial:
         def run() -> Observation:
             return self.run(like.cotangents, leaves=self.float64_leaves, function=function)
 
-        return self._cached(("float64 run", function), run) if like is self.observation else run()
+        return self.cached(("float64 run", function), run) if like is self.observation else run()
 
     def float64_outputs(self, function: Function) -> Values:
         def outputs() -> Values:
@@ -294,7 +363,7 @@ class Trial:
                         raise
             return self.evaluate(function, self.float64_leaves)
 
-        return self._cached(("float64 outputs", function), outputs)
+        return self.cached(("float64 outputs", function), outputs)
 
     def runs_in_float64(self, function: Function) -> bool:
         try:
@@ -309,7 +378,41 @@ class Trial:
         if not all(map(self.runs_in_float64, functions)):
             return False
         ours, theirs = map(self.float64_outputs, functions)
-        return ours is theirs or within(ours, theirs, SAME_FUNCTION_RTOL)
+        by_design = self.problem.value_reference is not None
+        return ours is theirs or by_design or within(ours, theirs, SAME_FUNCTION_RTOL)
+
+    # Looking inside
+
+    def inspect(
+        self, look: Callable[[FlatFunction, Arrays], T], function: Function, leaves: Sequence[Leaf]
+    ) -> T:
+        """Call an inspector's method on a function of the differentiated leaves."""
+
+        def work(arrays: Arrays) -> T:
+            return look(*with_fixed_leaves(function, leaves, arrays))
+
+        return call_on_arrays(function.backend, leaves, self.policy.seed, work, "forward")
+
+    def stops_in(self, function: Function, leaves: Sequence[Leaf]) -> Sequence[Stop]:
+        def find() -> Sequence[Stop]:
+            with suppress(RunFailed, Unsupported), self._precision_of(function, leaves):
+                return self.inspect(function.backend.inspector.stops, function, leaves)
+            return []
+
+        return function.remembered(("stops", *self._dtypes), find)
+
+    def holding(
+        self, function: Function, leaves: Sequence[Leaf], stops: Collection[Stop]
+    ) -> Function:
+        """Return the function with its stopped values held at those that `leaves` give."""
+        backend, varying = function.backend, [leaf.grad for leaf in leaves]
+
+        def hold(origin: Arrays) -> FlatFunction:
+            return backend.inspector.holding(function, origin, varying, stops)
+
+        with self._precision_of(function, leaves):
+            held = call_on_arrays(backend, leaves, self.policy.seed, hold, "forward")
+        return Function(backend, held, function.site, source=function)
 
     # With other seeds
 
@@ -336,8 +439,11 @@ class Trial:
     @property
     def tries_rules(self) -> bool:
         """Whether to make the runs that only a hand-written rule can fail."""
-        recorder = self.recorder
-        return bool(recorder.rule_sites or recorder.compiled_rules) and not self.policy.quick
+        return self.ran_rules and not self.policy.quick
+
+    @property
+    def ran_rules(self) -> bool:
+        return bool(self.recorder.rule_sites or self.recorder.compiled_rules)
 
     @property
     def leaves_tried_alone(self) -> Sequence[Leaf]:
@@ -376,7 +482,7 @@ def in_float64(leaves: Sequence[Leaf]) -> bool:
 
 
 def widened(leaves: Iterable[Leaf]) -> list[Leaf]:
-    return [leaf if in_float64([leaf]) else leaf.widened() for leaf in leaves]
+    return [leaf.widened() for leaf in leaves]
 
 
 def renamed(leaves: Iterable[Leaf], role: str, **changes: Any) -> list[Leaf]:

@@ -136,7 +136,7 @@ def _plan(example: Sizes, spans: Sequence[range], draws: int, seed: int) -> list
 
 
 def _made(inputs: Callable[..., Any], sizes: Mapping[str, int], seed: int) -> tuple[Any, ...]:
-    """Return f's arguments, which are the same on every run if they come from a global generator."""
+    """Return f's arguments, with the global generators seeded."""
 
     def make() -> tuple[Any, ...]:
         try:

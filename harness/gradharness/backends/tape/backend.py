@@ -75,6 +75,8 @@ class _CountedArray(np.ndarray[Any, Any]):
 
 
 class TapeBackend(Backend):
+    inspected_as = "tape"
+
     def __init__(self, library: Library) -> None:
         self._library, self._adapter = library, TapeTreeAdapter((library, HOST))
         self.xp, self.accelerator = namespace_of(library), library.device

@@ -23,6 +23,7 @@ from gradharness.backends.tape.operations import Operation, report, thread
 from gradharness.core.leaves import GAP
 from gradharness.hooking.allocations import wants_poison
 from gradharness.hooking.recorder import quiet
+from gradharness.hooking.widening import NARROW, is_widened, replace_dtype
 
 _CONVERTERS = {"array", "asanyarray", "asarray", "ascontiguousarray", "from_dlpack"}
 _LIKES = {"empty_like", "full_like", "ones_like", "zeros_like"}
@@ -106,6 +107,8 @@ def _device_dispatcher(name: str, default: Library) -> Function:
     follows_its_input = name in _LIKES or name == "astype"
 
     def function(*args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if is_widened():
+            args, kwargs = tuple(map(widened, args)), {k: widened(v) for k, v in kwargs.items()}
         source = library_among((args, tuple(kwargs.values())))
         if source is not None and source.device is None:  # traced
             wanted = default.device if device is None and default is not HOST else device
@@ -133,6 +136,17 @@ def _fill_as_asked(array: Any) -> None:
     if (poisoned := wants_poison()) is not None:
         with quiet():
             array.fill((np.nan if poisoned else GAP) if array.dtype.kind in "fc" else poisoned)
+
+
+def widened(value: Any) -> Any:
+    """Return what stands for a narrow dtype in a widened run, and any other value as it is."""
+    is_dtype = isinstance(value, np.dtype | str) or (
+        isinstance(value, type) and issubclass(value, np.inexact)
+    )
+    if not is_dtype or not is_widened():
+        return value
+    name = value if isinstance(value, str) else np.dtype(value).name
+    return np.dtype(replace_dtype(name)) if name in NARROW else value
 
 
 def _make(name: str, source: Library, target: Library, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -23,6 +23,7 @@ from gradharness.cases.schema.ranks import evened
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
+from gradharness.core.names import GUARDS
 from gradharness.core.trees import Flat
 from gradharness.oracle.thresholds import Tolerance
 from gradharness.run.capture import capture
@@ -191,7 +192,9 @@ def _scaling_sizes(case: Case, name: str) -> range:
 def _policy(case: Case, backend: Backend, seed: int) -> Policy:
     rules = case.rules_on(backend.name)
     tolerance = Tolerance(**dict(rules.tolerance or {}))
-    return Policy(frozenset(rules.checks or ()), rules.skip, rules.allow, tolerance, seed=seed)
+    guards = {guard: rules.allow[guard] for guard in GUARDS if guard in rules.allow}
+    checks, stops = frozenset(rules.checks or ()), rules.allow.get("stop_gradient", 0)
+    return Policy(checks, rules.skip, guards, tolerance, seed=seed, stop_gradients=stops)
 
 
 def _expectation(case: Case, problem: Problem) -> Expectation:

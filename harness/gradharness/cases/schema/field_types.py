@@ -158,7 +158,7 @@ BackendName = Annotated[names.BackendName, word("backend", names.BackendName, py
 Device = Annotated[names.Device, word("device", names.Device, gpu="cuda")]
 CheckName = Annotated[names.CheckName, word("check", names.CheckName)]
 OptInName = Annotated[names.OptInName, word("opt-in check", names.OptInName)]
-GuardName = Annotated[names.GuardName, word("guard", names.GuardName)]
+AllowName = Annotated[names.AllowName, word("guard", names.AllowName)]
 Layout = Annotated[names.Layout, word("layout", names.Layout)]
 Domain = Annotated[names.Domain, word("domain", names.Domain)]
 Place = Annotated[names.Place, word("place", names.Place, cpu="host", cuda="device", gpu="device")]

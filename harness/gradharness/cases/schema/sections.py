@@ -126,7 +126,7 @@ class Rules(Model):
 
     checks: Several[types.OptInName] | None = None
     skip: Keyed[types.CheckName, types.Prose] = Field(default_factory=dict)
-    allow: Keyed[types.GuardName, Allowance] = Field(default_factory=dict)
+    allow: Keyed[types.AllowName, Allowance] = Field(default_factory=dict)
     tolerance: ToleranceSpec | None = None
 
 

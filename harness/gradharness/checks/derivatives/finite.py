@@ -6,7 +6,7 @@ import numpy as np
 
 from gradharness.checks.errors import blame_rule
 from gradharness.checks.numeric_trial import NumericTrial
-from gradharness.checks.reference.compare import LEAVES_NAMED
+from gradharness.checks.reference.compare import LEAVES_DESCRIBED
 from gradharness.core.dtypes import HostArray, round_to
 from gradharness.core.results import Finding, Remark, Report
 from gradharness.oracle.comparison import Mismatch, all_finite, same_shapes
@@ -32,7 +32,7 @@ def finite(trial: NumericTrial) -> Iterator[Report]:
             yield Remark("finite", "inconclusive", "f has no finite derivative at this draw")
             return
         suffix = f" for {kind.name}" if kind else ""
-        for path in list(bad)[:LEAVES_NAMED]:
+        for path in list(bad)[:LEAVES_DESCRIBED]:
             yield blame_rule(trial, _finding(trial, path, bad[path], suffix, truth))
             truth = None
         return
@@ -44,7 +44,7 @@ def _true_derivative(trial: NumericTrial, run: Observation, bad: Values) -> tupl
     alike = same_shapes(bad, values(leaves))
     if not alike or not same_shapes(trial.reference.outputs, trial.outputs):
         return False, None
-    differences = trial.reference.differences(bad)
+    differences = trial.stops.reference.differences(bad)
     claim, scale = differences.claim(run.cotangents, bad, 0.0), differences.scale
     suspects = np.flatnonzero(~np.isfinite(claim.gradient) & (scale > 0))
     if not suspects.size or not claim.cotangent.size:

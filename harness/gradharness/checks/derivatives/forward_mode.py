@@ -56,7 +56,7 @@ def _along_random_direction(
     trial: NumericTrial, paths: Sequence[str]
 ) -> tuple[list[Finding], bool]:
     """Return the findings, and whether finite differences could judge every output."""
-    reference = trial.reference
+    reference = trial.stops.reference
     tangents = random_tangents(reference, paths)
     given = [*trial.problem.leaves, *tangents]
     fetched = trial.jvp(given)
@@ -74,7 +74,8 @@ def _along_random_direction(
     if wrong or not settled:
         wrong, settled = against(differences.f.slope(direction))
         # Rounding inside f and ties mislead a single direction, but not the gradient's examination.
-        examined = not trial.policy.expect.grad and trial.gradients_fit(trial.observation)
+        unexamined = trial.policy.expect.grad or trial.policy.forward_only
+        examined = not unexamined and trial.gradients_fit(trial.observation)
         trusted = examined and not trial.gradient_verdict.findings
         if trusted and _matches_gradient(differences, direction, own):
             wrong, settled = [], settled or not trial.gradient_verdict.doubt
@@ -97,7 +98,7 @@ def _outside_their_spaces(trial: Trial, tangents: Mapping[str, Fetched]) -> Iter
 
 def _in_float64(trial: NumericTrial, given: Sequence[Leaf], own: Values) -> Values | None:
     """Return the subject's tangents in float64, if it has any that can be trusted."""
-    if in_float64(given):
+    if trial.is_float64:
         return own
     function = trial.reference.function
     is_stand_in = function is not trial.problem.subject and function.backend is trial.backend

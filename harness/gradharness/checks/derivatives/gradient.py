@@ -44,6 +44,7 @@ def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
             yield Remark("gradient", "note", reason)
         verdict = trial.gradient_verdict
         yield from verdict.findings
+        yield from trial.stops.reports()
         yield from (Remark("gradient", "note", note) for note in verdict.notes)
         if verdict.doubt:
             yield Remark("gradient", "inconclusive", verdict.doubt.message)
@@ -69,7 +70,7 @@ def _against_expectation(trial: Trial) -> Iterator[Report]:
         del expected[path]
 
     def compare(found: Values, right: Values) -> Comparison:
-        precision, subject = Precision(trial.epsilon), trial.problem.subject
+        precision, subject = Precision.declared(trial), trial.problem.subject
         return compare_gradients(trial, precision, found, right, run.cotangents, subject, "literal")
 
     yield from against_expectation(trial, "gradient", found, expected, compare)

@@ -1,6 +1,7 @@
 """`value`: the forward pass against `expect`, the reference, and itself undifferentiated."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,11 @@ from gradharness.oracle.rounding import Values
 
 
 def value(trial: NumericTrial) -> Iterator[Report]:
-    reports = list(_against_the_truth(trial))
+    problem, judged = trial.problem, trial
+    if problem.value_reference:
+        plain = replace(problem, reference=problem.value_reference, value_reference=None)
+        judged = NumericTrial(plain, guarded=False)
+    reports = list(_against_the_truth(judged))
     yield from reports
     if not any(isinstance(report, Finding) for report in reports):
         yield from check_variants("value", trial, in_addition=True)
@@ -25,7 +30,7 @@ def value(trial: NumericTrial) -> Iterator[Report]:
 
 def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
     own, expected = trial.outputs, trial.policy.expect.value
-    compare = partial(compare_outputs, trial, Precision(trial.epsilon), against="literal")
+    compare = partial(compare_outputs, trial, Precision.declared(trial), against="literal")
     yield from against_expectation(trial, "value", own, expected, compare)
     if own.keys() <= expected.keys():
         return

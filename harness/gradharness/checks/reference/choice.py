@@ -39,10 +39,12 @@ class Reference:
     comparison: Comparison | None = None  # with the subject's outputs, if that means anything
     caveat: str | None = None  # why this is not the problem's own reference in float64
     at_fault: bool = False  # whether the user's `reference` is the reason
+    held: Function | None = None  # the function with some stopped values held, to be differenced
 
     def differences(self, moving: Collection[str]) -> FiniteDifferences:
         leaves = self.with_domains(self.leaves)
-        return FiniteDifferences(self.trial, self.function, leaves, self.outputs, moving)
+        function = self.held or self.function
+        return FiniteDifferences(self.trial, function, leaves, self.outputs, moving)
 
     def with_domains(self, leaves: Sequence[Leaf]) -> list[Leaf]:
         return [replace(x, domain="symmetric") if x.path in self.symmetric else x for x in leaves]
@@ -88,7 +90,10 @@ def choose_reference(trial: Trial) -> Reference:
         if trial.is_random:
             return _subject_in_float64(trial, "f draws other random numbers in float64")
         return Reference(trial, given, trial.float64_leaves, outputs)
-    comparison = compare_outputs(trial, Precision(trial.epsilon), own, outputs, "verified")
+    if trial.problem.value_reference:  # The values differ by design.
+        agreed = Comparison([], trial.epsilon, 0.0)
+        return Reference(trial, given, trial.float64_leaves, outputs, agreed)
+    comparison = compare_outputs(trial, Precision.declared(trial), own, outputs, "verified")
     if comparison.mismatches:
         if trial.is_random:
             return _subject_in_float64(trial, "f draws other random numbers than the float64 run")

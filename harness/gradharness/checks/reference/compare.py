@@ -23,7 +23,7 @@ from gradharness.run.observe import RunFailed, values
 from gradharness.run.problem import Function
 from gradharness.run.trial import Trial, renamed
 
-LEAVES_NAMED = 3
+LEAVES_DESCRIBED, LEAVES_NAMED = 3, 8
 
 
 def compare_outputs(
@@ -67,15 +67,29 @@ def compare_gradients(
         moved = dict(zip(cotangents, given[count:], strict=True))
         return values(trial.run(moved, leaves=given[:count], function=function).gradients)
 
-    leaves = [*trial.problem.leaves, *renamed(cotangents.values(), "cotangent")]
-    wide = partial(gradients, exact) if trial.runs_in_float64(exact) else None
-    probe = rounding_probe(trial, leaves, wide, partial(gradients, subject), found)
+    def make_probe() -> RoundingProbe:
+        leaves = [*trial.problem.leaves, *renamed(cotangents.values(), "cotangent")]
+        wide = partial(gradients, exact) if trial.runs_in_float64(exact) else None
+        return rounding_probe(trial, leaves, wide, partial(gradients, subject), found)
+
+    is_first = cotangents is trial.observation.cotangents
+    probe = trial.cached(("probe", exact, *found), make_probe) if is_first else make_probe()
     standard = replace(
         derivative_standard(trial, precision, probe, forward),
         against=against,
         right_in_float64=lambda: against == "verified" and exact is subject,
+        jitters=() if against == "literal" else _jitters(trial, precision),
     )
     return compare(found, right, standard)
+
+
+def _jitters(trial: Trial, precision: Precision) -> list[tuple[float, float]]:
+    """Return the moves that rounding may stand for: a few bits, then enough for a rare flip."""
+    epsilon = max(precision.dtype, precision.forward)
+    if epsilon < TF32:
+        return [(16 * epsilon, 0.0), (512 * epsilon, 0.0)]
+    # In 16 bits, adding 1 makes small values equal. A rule's own faults could hide behind that.
+    return [(epsilon, 0.0)] + [(2 * epsilon, 1.0)] * (not trial.ran_rules)
 
 
 def derivative_standard(
@@ -134,9 +148,16 @@ def findings(
 ) -> Iterator[Finding]:
     """Yield a finding for each of the first few mismatches: "{what} x[0] is 1, but {source} 2"."""
     paths = {leaf.path for leaf in trial.problem.leaves}
-    for rank, mismatch in enumerate(mismatches[:LEAVES_NAMED], 1):
+    for rank, mismatch in enumerate(mismatches[:LEAVES_NAMED]):
         message = describe(mismatch, what, source, pattern)
-        if rank == LEAVES_NAMED and (others := [m.path for m in mismatches[rank:]]):
-            message += f"\nalso wrong: {', '.join(others[:8])}{', ...' * (len(others) > 8)}"
         leaf = mismatch.path if mismatch.path in paths else None
-        yield trial.finding(check, phase, message, leaf=leaf, error_map=error_map(mismatch))
+        if rank < LEAVES_DESCRIBED:
+            yield trial.finding(check, phase, message, leaf=leaf, error_map=error_map(mismatch))
+        else:
+            yield trial.finding(check, phase, message.partition("\n")[0], leaf=leaf)
+    if others := [mismatch.path for mismatch in mismatches[LEAVES_NAMED:]]:
+        yield trial.finding(check, phase, f"also wrong: {listed(others)}")
+
+
+def listed(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:LEAVES_NAMED]) + ", ..." * (len(paths) > LEAVES_NAMED)

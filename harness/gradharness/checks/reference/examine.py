@@ -14,7 +14,12 @@ import numpy as np
 
 from gradharness.checks.errors import as_finding
 from gradharness.checks.reference.choice import GIVE_A_REFERENCE, Reference, choose_reference
-from gradharness.checks.reference.compare import compare_gradients, digits_lost
+from gradharness.checks.reference.compare import (
+    LEAVES_NAMED,
+    compare_gradients,
+    digits_lost,
+    listed,
+)
 from gradharness.checks.reference.diagnosis import gradient_findings, slope_finding
 from gradharness.checks.reference.finite_differences import FiniteDifferences
 from gradharness.checks.reference.nearby_points import another_example
@@ -26,10 +31,10 @@ from gradharness.checks.reference.precision import (
 from gradharness.core.errors import Unsupported
 from gradharness.core.results import Finding
 from gradharness.oracle import thresholds
-from gradharness.oracle.comparison import Comparison, all_finite, same_shapes
+from gradharness.oracle.comparison import Comparison, Mismatch, all_finite, same_shapes
 from gradharness.oracle.coordinates import within_domain
 from gradharness.oracle.rounding import Values
-from gradharness.oracle.survey import wrong_leaves
+from gradharness.oracle.survey import is_cheap, survey
 from gradharness.oracle.thresholds import FLOAT64, FLOAT64_RTOL, TF32, rounding_rtol
 from gradharness.oracle.verify import Verdict
 from gradharness.run.cotangents import CONSTANT, CotangentKind
@@ -56,12 +61,13 @@ class Examination:
     findings: Sequence[Finding] = ()
     notes: Sequence[str] = ()
     doubt: Doubt | None = None
+    verified: Collection[str] = ()  # the leaves that are right, beside a finding or a doubt
 
 
 def examine(reference: Reference, moving: Collection[str]) -> Examination:
     """Judge the gradients of the `moving` leaves."""
     trial = reference.trial
-    nothing = Examination(Precision(trial.epsilon))
+    nothing = Examination(Precision.declared(trial))
     if not (moving and trial.has_elements and trial.gradients_fit(trial.observation)):
         return nothing
     if not any(np.isfinite(output.value).any() for output in trial.inexact_outputs):
@@ -79,7 +85,8 @@ class _Examiner:
         self.reference, self.trial = reference, reference.trial
         self.subject = self.trial.problem.subject
         self.differences = reference.differences(moving)
-        self.precision = Precision(self.trial.epsilon)
+        self.precision = Precision.declared(self.trial)
+        self._rounding = 0.0  # what rounding may do to a gradient, going by the first
 
     def with_every_cotangent(self) -> Examination:
         trial, first_run = self.trial, self.trial.observation
@@ -108,15 +115,31 @@ class _Examiner:
         findings: Sequence[Finding] = (),
         notes: Sequence[str] = (),
         doubt: Doubt | None = None,
+        verified: Collection[str] = (),
     ) -> Examination:
-        return Examination(self.precision, findings, notes, doubt)
+        return Examination(self.precision, findings, notes, doubt, verified)
+
+    def _right(self, verdict: Verdict, notes: Sequence[str]) -> Examination:
+        """Conclude that nothing is wrong, which is a pass only if every leaf was resolved."""
+        if not (small := verdict.unresolved):
+            return self._result(notes=notes)
+        message = f"finite differences do not resolve the gradient of {listed(small)}"
+        if cause := self._why_coarse(verdict):
+            message = f"{cause}, so {message}; {GIVE_A_REFERENCE}"
+        else:
+            message += ", which is too small beside the value of f: check that part of f alone"
+        verified = self.differences.space.spans.keys() - set(small)
+        return self._result(notes=notes, doubt=Doubt(message, "coarse"), verified=verified)
 
     def _only_for(self, kind: CotangentKind, found: Sequence[Finding]) -> Examination:
         preface = f"right for a random cotangent, but not for {kind.name}"
         return self._result([replace(one, message=f"{preface}:\n{one.message}") for one in found])
 
     def _looks_right(self, run: Observation) -> bool:
-        return self.differences.looks_right(run.cotangents, values(run.gradients))
+        # In 16 bits a rule's fault could hide in the rounding, so there it is examined in full.
+        hides = self._rounding > thresholds.WIDEST_ERROR_BAR and self.trial.ran_rules
+        rounding = 0.0 if hides else self._rounding
+        return self.differences.looks_right(run.cotangents, values(run.gradients), rounding)
 
     def _verify(
         self,
@@ -179,7 +202,7 @@ class _Examiner:
         """
         trial, notes, is_own = self.trial, self._notes(run, verdict), function is self.subject
         if is_own and trial.is_float64:
-            return self._result(notes=notes)
+            return self._right(verdict, notes)
         if self.reference.comparison is None:
             return self._with_other_random_numbers(run, notes)
         found, right = self._comparable(values(run.gradients), verified)
@@ -195,8 +218,15 @@ class _Examiner:
             if is_own and trial.has_zero_inputs and trial.is_random:
                 return self._with_other_random_numbers(run, notes)
             wrong, source = comparison.mismatches, "the verified float64 gradient is"
-            return self._result(gradient_findings(self.differences, run, wrong, source))
+            others = found.keys() - {m.path for m in wrong} - set(verdict.unresolved)
+            return self._result(
+                gradient_findings(self.differences, run, wrong, source), verified=others
+            )
 
+        if comparison.tied:
+            notes.append("rounding makes a tie in this dtype; the gradient is right in float64")
+        elif run is trial.observation:
+            self._rounding = thresholds.BIAS_MARGIN * self.differences.distance(found, right)
         self.precision = self.precision.coarsened(backward=comparison.epsilon)
         if verdict.gap.size * thresholds.WIDEST_ERROR_BAR > verdict.gap.error_bar:  # f is not flat.
             if comparison.digits_lost:
@@ -208,7 +238,7 @@ class _Examiner:
                 if not is_own:
                     return self._result(doubt=Doubt(f"{moved}: check f in a wider dtype"))
                 notes.append(f"{moved}; it is right in float64")
-        return self._result(notes=notes)
+        return self._right(verdict, notes)
 
     def _comparable(self, own: Values, verified: Values) -> tuple[Values, Values]:
         """Return both gradients by the free elements, without those that `finite` judges."""
@@ -257,7 +287,7 @@ class _Examiner:
         if verdict is None:
             return self._result(doubt=Doubt("no element of the gradient is finite"))
         if verdict.answer == "right":
-            return self._result(notes=self._notes(run, verdict))
+            return self._right(verdict, self._notes(run, verdict))
         if verdict.answer == "kink":
             return self._result(doubt=Doubt("f has a kink at the input", "kink"))
         if verdict.answer == "unsure":
@@ -269,11 +299,36 @@ class _Examiner:
                 return self._result(doubt=Doubt(message, "coarse"))
             message = "finite differences do not settle: f jumps, ends or is too noisy at the input"
             return self._result(doubt=Doubt(message, "jump"))
-        space, scale, brief = differences.space, differences.scale, self.trial.policy.quick
-        if wrong := list(wrong_leaves(verdict, space, scale, brief=brief)):
-            source = "finite differences give"
-            return self._result(gradient_findings(self.differences, run, wrong, source))
-        return self._result([slope_finding(self.differences, run, verdict)])
+        return self._wrong_leaves(differences, run, verdict)
+
+    def _wrong_leaves(
+        self, differences: FiniteDifferences, run: Observation, verdict: Verdict
+    ) -> Examination:
+        """Describe the verdict's leaf, and go on with the others until the rest is right."""
+        wrong: list[Mismatch] = []
+        rest, most = differences, LEAVES_NAMED if is_cheap(differences.scale) else 1
+        while verdict.answer == "wrong" and len(wrong) < most:
+            brief = self.trial.policy.quick or bool(wrong)
+            if not (mismatch := survey(verdict, rest.space, rest.scale, brief=brief)):
+                break
+            wrong.append(mismatch)
+            if not (rest := rest.without(mismatch.path)).scale.any():
+                break
+            verdict = rest.verify_claim(verdict.claim)
+        if not wrong:
+            return self._result([slope_finding(self.differences, run, verdict)])
+        found = gradient_findings(self.differences, run, wrong, "finite differences give")
+        others = {path for path, span in rest.space.spans.items() if rest.scale[span].any()}
+        if others and verdict.answer == "wrong":
+            found.append(self._also_wrong(rest, verdict, is_last=len(others) == 1))
+        right = verdict.answer == "right"
+        return self._result(found, verified=others.difference(verdict.unresolved) if right else ())
+
+    def _also_wrong(self, rest: FiniteDifferences, verdict: Verdict, *, is_last: bool) -> Finding:
+        """Return a finding with no leaf if it may stand for several, so that none hides another."""
+        path = rest.space.element(verdict.coordinate or int(verdict.direction.argmax()))[0].path
+        message = f"also wrong: {path}" + ("" if is_last else ", and perhaps others")
+        return self.trial.finding("gradient", "backward", message, leaf=path if is_last else None)
 
     def _notes(self, run: Observation, verdict: Verdict) -> list[str]:
         notes = []

@@ -1,15 +1,19 @@
 """Finite differences of one of a trial's functions: from leaves to the oracle's vectors."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
 from gradharness.core.dtypes import HostArray, is_complex
+from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
-from gradharness.oracle.comparison import same_shapes
+from gradharness.oracle.comparison import relative_distance, same_shapes
 from gradharness.oracle.coordinates import (
     Coordinates,
     Stream,
@@ -20,13 +24,20 @@ from gradharness.oracle.coordinates import (
 )
 from gradharness.oracle.rounding import Values
 from gradharness.oracle.slopes import Claim, LocalFunction, Slope
-from gradharness.oracle.thresholds import FIRST_LOOK_RTOL, FLOAT64, FLOAT64_RTOL, WIDEST_ERROR_BAR
+from gradharness.oracle.thresholds import (
+    ERRATIC,
+    FIRST_LOOK_RTOL,
+    FLOAT64,
+    FLOAT64_RTOL,
+    WIDEST_ERROR_BAR,
+)
 from gradharness.oracle.verify import Verdict, verify
-from gradharness.run.observe import RunFailed
+from gradharness.run.cotangents import scaled
+from gradharness.run.observe import Observation, RunFailed
 from gradharness.run.problem import Function
 from gradharness.run.trial import Trial, coarsest_epsilon, in_float64
 
-_QUICK_STEP = 2.0**-20
+_QUICK_STEP, _SHORT_STEP = 2.0**-20, 2.0**-26
 
 
 class FiniteDifferences:
@@ -101,16 +112,74 @@ class FiniteDifferences:
             claim = claim.with_gradient(np.where(finite, claim.gradient, 0))
         if not self.f.y.size or not scale.any():
             return None
-        verdict = verify(claim, self.space, scale, self._rng)
+        by_leaf = not self.trial.policy.excuse_singular_points
+        vanishing = partial(self._vanishing, cotangents, gradients) if by_leaf else None
+        verdict = verify(claim, self.space, scale, self._rng, vanishing)
         self.coarsen(verdict.claim.f.epsilon)
         if verdict.answer == "right" and not self._verified and finite.all():
             self._verified = verdict
         return verdict
 
-    def looks_right(self, cotangents: Mapping[str, Leaf], gradients: Values) -> bool:
+    def verify_claim(self, claim: Claim) -> Verdict:
+        """Judge a claim again, on the leaves that still move."""
+        zeros = [path for path, span in self.space.spans.items() if not claim.gradient[span].any()]
+        return verify(claim, self.space, self.scale, self._rng, lambda _: zeros)
+
+    def without(self, path: str) -> Self:
+        """Return the same differences, with one leaf no longer moving."""
+        rest = copy.copy(self)
+        rest.scale, rest._verified = self.scale.copy(), None
+        rest.scale[self.space.spans[path]] = 0
+        return rest
+
+    def looks_right(
+        self, cotangents: Mapping[str, Leaf], gradients: Values, rounding: float = 0.0
+    ) -> bool:
         """Test a gradient along one direction that is measured only once. False proves nothing."""
-        rtol = FLOAT64_RTOL if self.trial.epsilon == FLOAT64 else FIRST_LOOK_RTOL
+        rtol = max(FLOAT64_RTOL if self.trial.epsilon == FLOAT64 else FIRST_LOOK_RTOL, rounding)
         return self._agrees(self.claim(cotangents, gradients, rtol), rtol)
+
+    def relative_error(self, cotangents: Mapping[str, Leaf], gradients: Values) -> float:
+        """Return a gradient's error along one direction, at a step that crosses few kinks."""
+        claim = self.claim(cotangents, gradients, 0.0)
+        direction = random_direction(self._rng, self.scale)
+        if self.f.is_float64:
+            measured = claim.measured(direction, _SHORT_STEP)
+        else:
+            measured = claim.gap(direction).right
+        terms = np.nan_to_num(claim.gradient * direction, posinf=0, neginf=0)
+        error = abs(measured - terms.sum()) / (max(norm(terms), abs(measured)) or 1)
+        return float(np.nan_to_num(error, nan=np.inf))
+
+    def distance(self, found: Values, right: Values) -> float:
+        """Return how far one gradient is from another, as a direction weighs their elements."""
+        errors, sizes = [], []
+        for leaf in self.space.moving:
+            scale, path = np.abs(self.space.part(self.scale, leaf)), leaf.path
+            errors.append(norm(as_vector([(found[path] - right[path]) * scale])))
+            sizes.append(norm(as_vector([right[path] * scale])))
+        return float(np.nan_to_num(math.hypot(*errors) / (math.hypot(*sizes) or np.inf), posinf=0))
+
+    def _vanishing(
+        self, cotangents: Mapping[str, Leaf], gradients: Values, paths: Collection[str]
+    ) -> set[str]:
+        """Return the leaves whose gradient is zero, or rounding that a rerun does not repeat."""
+        trial, found = self.trial, {path for path in paths if not gradients[path].any()}
+
+        def add_erratic(run: Observation, factor: float) -> None:
+            for path in paths:
+                again = {path: run.gradients[path].value / factor}
+                if relative_distance(again, {path: gradients[path]}) > ERRATIC:
+                    found.add(path)
+
+        if cotangents is trial.observation.cotangents:
+            add_erratic(trial.observation, 1)
+        if not found.issuperset(paths):
+            function, factor = self.function.source or self.function, math.sqrt(2)
+            with suppress(RunFailed, Unsupported):
+                other = scaled(cotangents, factor)
+                add_erratic(trial.run(other, leaves=self.space.leaves, function=function), factor)
+        return found
 
     def quick_slope(self, direction: Vector) -> Slope:
         """Return the cheapest slope that the precision allows. Its error bar may be too narrow."""

@@ -26,6 +26,7 @@ from gradharness.oracle.thresholds import (
     rounding_rtol,
 )
 from gradharness.oracle.verify import Verdict
+from gradharness.run.cotangents import scaled
 from gradharness.run.observe import Observation, RunFailed, values
 from gradharness.run.problem import Function
 from gradharness.run.trial import Trial, widened
@@ -38,10 +39,16 @@ class Precision:
     dtype: float  # of the coarsest dtype that goes in or comes out
     rounding: float = 0.0  # of the rounding inside f that finite differences ran into
     backward: float = 0.0  # that the gradient shows beside the verified float64 one
+    casts: float = 0.0  # of the dtypes that f casts to, and its reference runs do not
+
+    @classmethod
+    def declared(cls, trial: Trial) -> Self:
+        """Return what f's dtypes and casts say, before anything is measured."""
+        return cls(trial.epsilon, casts=trial.cast_epsilon * (trial.cast_epsilon > trial.epsilon))
 
     @property
     def forward(self) -> float:
-        return standard_epsilon(self.rounding) if self.rounding else 0.0
+        return max(standard_epsilon(self.rounding) if self.rounding else 0.0, self.casts)
 
     @property
     def coarsest(self) -> float:
@@ -76,9 +83,10 @@ def casts_to_bfloat16(differences: FiniteDifferences) -> bool:
     A cast also rounds the cotangent on its way back, where a straight-through step does not.
     """
     trial, function, leaves = differences.trial, differences.function, differences.space.leaves
+    function = function.source or function
 
     def gradient(factor: float) -> Vector:
-        cotangents = _scaled(trial.observation.cotangents, factor)
+        cotangents = scaled(trial.observation.cotangents, factor)
         run = trial.run(cotangents, leaves=leaves, function=function)
         return as_vector(values(run.gradients).values()) / factor
 
@@ -105,7 +113,7 @@ def rule_ignores_float64(
 
     def changes_between(small: float, large: float, *, cotangent: bool) -> bool:
         def share_changed(step: float) -> float:
-            cotangents = _scaled(run.cotangents, 1 + step if cotangent else 1)
+            cotangents = scaled(run.cotangents, 1 + step if cotangent else 1)
             moved = trial.run(cotangents, leaves=space.leaves_at(space.point * (1 + step)))
             changed = np.count_nonzero(moved.gradients[path].value != before)
             return changed / (np.count_nonzero(before) or 1)
@@ -151,8 +159,3 @@ def float64_is_garbage(trial: Trial, function: Function) -> bool:
     differences = FiniteDifferences(trial, function, trial.float64_leaves, outputs, moving)
     verdict = verify_in_own_precision(differences, run.cotangents, gradients, GARBAGE_RTOL)
     return verdict is None or verdict.answer in ("wrong", "unsure") or not verdict.gap.size
-
-
-def _scaled(cotangents: Mapping[str, Leaf], factor: float) -> dict[str, Leaf]:
-    """Return the cotangents times a factor, in 64 bits so that the product is not rounded."""
-    return {leaf.path: leaf.holding(leaf.value * factor) for leaf in widened(cotangents.values())}

@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from gradharness.checks.numeric_trial import NumericTrial
-from gradharness.checks.variants import autocast, autotuning, placement, rule_reuse, same_call, transforms
+from gradharness.checks.variants import (
+    autocast,
+    autotuning,
+    placement,
+    rule_reuse,
+    same_call,
+    transforms,
+)
 from gradharness.checks.variants.driver import Variant, try_variants
 from gradharness.core.names import CheckName
 from gradharness.core.results import Remark, Report

@@ -106,7 +106,7 @@ def second_backward_pass(trial: NumericTrial) -> Iterator[Variant]:
     """Backpropagate one graph twice, as `jacobian` does. Catches a write to a saved array."""
 
     def run() -> list[Pair]:
-        return [Pair.of(trial, trial.run(run_as=trial.problem.subject, twice=True))]
+        return [Pair.of(trial, trial.run(run_as=trial.problem.subject, backward_passes=2))]
 
     def compare(_: CheckName, __: NumericTrial, variant: Variant, pair: Pair) -> Sequence[Finding]:
         outputs, gradients = pair.outputs, pair.gradients

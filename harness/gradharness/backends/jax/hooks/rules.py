@@ -97,6 +97,15 @@ def _vjp_called(call: Call, function: Any, args: Any, kwargs: Any) -> Any:
     return call(self=_copy(function, bwd=bwd))
 
 
+def is_hand_written(function: Any) -> bool:
+    """Return whether a `custom_jvp` or `custom_vjp` function has a rule of the user's."""
+    if isinstance(function, jax.custom_jvp):
+        rule, enclosed = function.jvp, (function.jvp, *_private.DEFJVPS)
+    else:
+        rule, enclosed = function.bwd, (function.fun, *_private.CUSTOM_GRADIENT)
+    return bool(definition_site(rule) or _enclosed_rule_site(rule, *enclosed))
+
+
 def _copy(function: Any, **changes: Any) -> Any:
     copy = object.__new__(type(function))
     vars(copy).update(vars(function), **changes)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradharness.backends.tape.libraries import LIBRARY_OF, library_among
-from gradharness.backends.tape.namespace import xp
+from gradharness.backends.tape.namespace import widened, xp
 from gradharness.backends.tape.primitives import composite, primitive, zero_derivative
 from gradharness.backends.tape.tracer import call_on_values, has_edge, plain
 
@@ -49,7 +49,7 @@ composite(".to_device")(lambda x, device, stream=None: _asarray(x, device=device
 
 @composite("astype .astype")
 def _astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Any:
-    return _asarray(x, dtype, device=device, copy=copy or None)
+    return _asarray(x, widened(dtype), device=device, copy=copy or None)
 
 
 @composite("full")

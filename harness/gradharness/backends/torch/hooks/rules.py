@@ -90,6 +90,14 @@ def _rule_of(node: Any) -> _Rule | None:
     return _Rule(f"{function.__name__}.{method}", site, names[takes_ctx:])
 
 
+def name_of_rule(function: Any) -> str | None:
+    """Return what findings call the rule of a Function, or None if it is not the user's."""
+    if registered := _private.registered_backward(function):
+        return f"the backward of {registered[0].name()}" if _site_of(registered[1]) else None
+    method = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
+    return f"{function.__name__}.{method}" if _site_of(getattr(function, method)) else None
+
+
 def _of_operator(node: Any, op: Any, backward: Any, flattens_lists: bool) -> _Rule | None:
     if (site := _site_of(backward)) is None:
         return None

@@ -1,0 +1,62 @@
+"""Running f in float64 throughout, whatever dtypes it casts to or allocates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradharness.backends.torch import _private
+from gradharness.hooking.widening import NARROW, replace_dtype
+
+_NARROW = {getattr(torch, name): name for name in NARROW}
+_CASTS = {
+    torch.Tensor.float: torch.float32,
+    torch.Tensor.half: torch.float16,
+    torch.Tensor.bfloat16: torch.bfloat16,
+    torch.Tensor.cfloat: torch.complex64,
+}
+# For these a dtype says how to read bits, or which numbers to draw.
+_KEEP_DTYPE = {torch.Tensor.view, torch.rand_like, torch.randn_like}
+_KEEP_FIRST = ("__get__", "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__")
+
+
+class Widening(TorchFunctionMode):  # type: ignore[misc]
+    """Keeps every tensor in 64 bits. A constant is made as f makes it, and is then converted."""
+
+    @_private.untraced
+    def __torch_function__(
+        self, f: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        name = getattr(f, "__name__", "")
+        in_place = name in _KEEP_FIRST or (name.endswith("_") and not name.endswith("__"))
+        if "out" in kwargs or (in_place and _is_narrow(first)):
+            return f(*args, **kwargs)
+        if isinstance(first, torch.Tensor) and (first.is_floating_point() or first.is_complex()):
+            if f in _CASTS:
+                return first.to(_wide(_CASTS[f]))
+            convert = _tensor if f in _KEEP_DTYPE else _argument
+            args, kwargs = map(convert, args), {k: convert(v) for k, v in kwargs.items()}
+        result = f(*args, **kwargs)
+        return result if f is torch.Tensor.view else _tensor(result)
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in _NARROW
+
+
+def _wide(dtype: Any) -> Any:
+    return getattr(torch, replace_dtype(_NARROW[dtype]))
+
+
+def _argument(value: Any) -> Any:
+    return _wide(value) if type(value) is torch.dtype and value in _NARROW else _tensor(value)
+
+
+def _tensor(value: Any) -> Any:
+    if not _is_narrow(value):
+        return value
+    if value.requires_grad and value.is_leaf:  # It stays a leaf, as f may differentiate by it.
+        return value.detach().to(_wide(value.dtype)).requires_grad_()
+    return value.to(_wide(value.dtype))
