@@ -280,7 +280,7 @@ def test_a_right_draw_takes_few_evaluations(host):
 
     f.backward(lambda g, x: g / np.cosh(x) ** 2)
     assert solve(host, f, normal(3, 4), drawn=True).outcome == "passed"
-    assert len(calls) <= 7
+    assert len(calls) <= 8
 
 
 @pytest.mark.parametrize("name", ["flat", "residue", "jump", "saturated", "real jumps"])

@@ -124,4 +124,6 @@ def test_a_second_order_finding_points_at_the_rule():
 
     f = with_rule(lambda x: x * x, rule)
     result = solve(get_backend("torch", "cpu"), f, normal(3), checks={"second_order"})
-    assert {(x.check, x.text) for x in result.findings} == {("second_order", "def rule(g, x):")}
+    assert {(x.check, x.text) for x in result.findings} == {
+        ("second_order", "return 2 * g * x.detach()")
+    }

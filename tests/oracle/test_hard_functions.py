@@ -5,10 +5,8 @@ from benchmarks.gradient_suites import hard
 from gradharness.backends import get_backend
 from tests.checks.numeric import failed, leaf, result_of, said
 
-# With 11 bits inside, finite differences cannot be sharp enough to pass.
-UNDECIDED = {"float16_inside", "float16_branch"}
 # Rounding leaves these with fewer than two digits in float32.
-UNDECIDED |= {"saturated_tanh", "one_minus_cos"}
+UNDECIDED = {"saturated_tanh", "one_minus_cos"}
 
 
 def judged(case, **keywords):

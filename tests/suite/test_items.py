@@ -199,7 +199,14 @@ def test_a_case_that_shrank_to_size_0_passes_once_it_is_fixed(result_of):
 @pytest.mark.parametrize(
     ("text", "if_strict"),
     [
-        (case("c", "return x.to_sparse().to_dense()", backends="torch"), "failed"),
+        (
+            case(
+                "c",
+                "import torch; return torch.quantize_per_tensor(x, 1, 0, torch.qint8).dequantize()",
+                backends="torch",
+            ),
+            "failed",
+        ),
         (case("c", backends="torch", keys="requires: cuda"), "skipped"),
         (case("c").replace("[n]", "[n], dtype: bfloat16"), "skipped"),
     ],

@@ -3,13 +3,15 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
+from gradharness.api.closures import opened
 from gradharness.backends.protocol import Arrays, Backend
 from gradharness.core.source_lines import definition_site, positional_names
 from gradharness.core.trees import Array, Flat, flatten
+from gradharness.run.capture import lacking_requires_grad
 from gradharness.run.problem import Function
 
 Rebuild = Callable[[Any], Callable[..., Any]]
@@ -42,6 +44,8 @@ class Call:
     own: Flat  # the arrays inside f, such as a module's parameters
     args: list[Flat]
     kwargs: dict[str, Flat]
+    # By the id of f or of a plain function beside it: what it closes over, as a callable container.
+    closures: Mapping[int, Flat] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -57,15 +61,54 @@ class Call:
             backend, f, own, positional, {k: flatten(v, backend, k) for k, v in kwargs.items()}
         )
 
+    @classmethod
+    def with_closures(
+        cls,
+        backend: Backend,
+        f: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        plain: Collection[Callable[..., Any]],
+    ) -> Self:
+        """Like `of`, with the tensors that the test's own functions close over.
+
+        The other backends' constants follow the data by themselves, or are NumPy's.
+        """
+        call, functions = cls.of(backend, f, args, kwargs), [f, *plain]
+        if backend.name != "torch":
+            return call
+        found = {
+            id(g): flatten(opened(g, backend), backend) for g in functions if inspect.isfunction(g)
+        }
+        return replace(call, closures={key: flat for key, flat in found.items() if flat.arrays})
+
+    @functools.cached_property
+    def closed_over(self) -> Collection[str]:
+        """The paths of the arrays that are no argument, and no part of a module that f is."""
+        given = {
+            id(a) for part in (*self.args, *self.kwargs.values(), self.own) for a in part.arrays
+        }
+        pairs = zip(self.arrays.paths, self.arrays.arrays, strict=True)
+        return dict.fromkeys(path for path, array in pairs if id(array) not in given)
+
+    def lacking_requires_grad(self) -> list[str]:
+        pairs = zip(self.arrays.paths, self.arrays.arrays, strict=True)
+        given = {path: array for path, array in pairs if path not in self.closed_over}
+        return lacking_requires_grad(replace(self.arrays, paths=[*given], arrays=[*given.values()]))
+
     @functools.cached_property
     def arrays(self) -> Flat:
         """All the call's arrays. One that is given twice is one leaf, under its first name."""
         first: dict[int, tuple[str, Array]] = {}
         state: set[str] = set()
-        for part in (*self.args, *self.kwargs.values(), self.own):
-            state |= part.state
+        taken: set[str] = set()
+        for part in (*self.args, *self.kwargs.values(), self.own, *self.closures.values()):
             for path, array in zip(part.paths, part.arrays, strict=True):
-                first.setdefault(id(array), (path, array))
+                if id(array) not in first:
+                    name = path if path not in taken else f"{path} ({len(first)})"
+                    first[id(array)] = name, array
+                    taken.add(name)
+                state |= {first[id(array)][0]} if path in part.state else set()
         paths, arrays = [path for path, _ in first.values()], [a for _, a in first.values()]
         return Flat(paths, arrays, state, list)
 
@@ -74,6 +117,7 @@ class Call:
         f = self.f if reference is None else reference
         holder, rebuild = contents(f)
         own = self.own if reference is None else self._matching_own(flatten(holder, self.backend))
+        closure = self.closures.get(id(f))
         position = {id(array): index for index, array in enumerate(self.arrays.arrays)}
         originals, copier = self.arrays.arrays, self._metadata_copier()
 
@@ -84,6 +128,7 @@ class Call:
             if copier is not None:
                 copier.copy_tensor_metadata(originals, arrays, hooks=reference is None)
             copy = rebuild(own.rebuild(new(self.own))) if own else f
+            copy = closure.rebuild(new(closure)) if closure else copy
             args = [part.rebuild(new(part)) for part in self.args]
             return _invoke(
                 copy, *args, **{k: part.rebuild(new(part)) for k, part in self.kwargs.items()}
@@ -114,7 +159,7 @@ class Call:
         """Yield the names that f closes over, and that hold arrays on the host."""
         f = inspect.unwrap(getattr(self.f, "func", self.f))
         code = getattr(f, "forward", f)
-        if not inspect.isfunction(code) and not inspect.ismethod(code):
+        if id(self.f) in self.closures or not (inspect.isfunction(code) or inspect.ismethod(code)):
             return
         closure = inspect.getclosurevars(code)
         for name, value in {**closure.globals, **closure.nonlocals}.items():

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from gradharness.api.call_arrays import Call, argument_names, contents
@@ -13,14 +14,16 @@ from gradharness.api.check_options import (
     read_checks,
     read_device,
     read_policy,
+    read_writes,
     with_domains,
     with_respect_to,
 )
-from gradharness.api.hints import notes_on_failure, notes_on_fixed_values
+from gradharness.api.hints import notes_on_closures, notes_on_failure, notes_on_fixed_values
 from gradharness.api.ranks import lacks_devices, read_ranks, with_devices_for_its_mesh
 from gradharness.api.scalars import with_scalars_checked
 from gradharness.api.session import concluded
 from gradharness.backends import backend_for, backend_named
+from gradharness.backends.inspection import Part
 from gradharness.checks.runner import run
 from gradharness.core.errors import CheckFailed, HarnessError, NotVerified
 from gradharness.core.leaves import Leaf
@@ -29,7 +32,8 @@ from gradharness.core.results import Result
 from gradharness.core.source_lines import Site, user_site
 from gradharness.hooking.recorder import quiet
 from gradharness.report.text import explain
-from gradharness.run.capture import capture, lacking_requires_grad
+from gradharness.run.by_design import by_design
+from gradharness.run.capture import capture
 from gradharness.run.distributed import distributed
 from gradharness.run.problem import Policy, Problem
 
@@ -47,6 +51,9 @@ def check(
     device: str = "auto",
     backend: str | None = None,
     reference: Callable[..., Any] | None = None,
+    derivative_of: Callable[..., Any] | None = None,
+    added_loss: Callable[..., Any] | None = None,
+    writes: str | int | Collection[str | int] = (),
     wrt: str | int | Collection[str | int] | None = None,
     host: str | int | Collection[str | int] = (),
     domain: Mapping[str, str] | None = None,
@@ -69,6 +76,9 @@ def check(
         device: "cuda", "sim", "cpu" (no guards), or "auto" for the GPU if there is one.
         backend: by default, the framework whose arrays are given.
         reference: a plain function with the same arguments, for an `f` that has no float64.
+        derivative_of: a plain function whose derivative the gradient must be, if that is not f.
+        added_loss: a plain function for a loss whose gradient f's rules add to every other.
+        writes: the arguments that f or its rules may overwrite, or "cotangent".
         wrt: the arguments (by name or position) or leaves to differentiate. By default that is
             every floating-point array, unless only some tensors have `requires_grad`.
         host: the arguments or leaves that stay on the host, as the lengths of sequences must.
@@ -89,7 +99,7 @@ def check(
         try:
             asked = read_checks(checks)
             policy = read_policy(asked, skip, allow, tolerance, seed)
-            options = backend, reference, wrt, host, domain
+            options = backend, reference, wrt, host, domain, derivative_of, added_loss, writes
             call, problem = pose(f, args, kwargs, policy, device, *options)
             mesh = read_ranks(ranks, placements, axis_type, call.backend)
             if device == "auto" and lacks_devices(call, mesh):
@@ -99,7 +109,7 @@ def check(
             raise error.with_traceback(None) from None
 
         problem, result = with_devices_for_its_mesh(run_checks, problem)
-        remarks = [*result.remarks, *notes_on_failure(result, call, args)]
+        remarks = [*result.remarks, *notes_on_closures(call), *notes_on_failure(result, call, args)]
         if wrt is None:
             result = with_scalars_checked(result, problem, call, args, kwargs, site)
             arguments = dict(zip(argument_names(f, len(args)), args, strict=True)) | dict(kwargs)
@@ -119,17 +129,22 @@ def pose(
     wrt: object = None,
     host: object = (),
     domain: Mapping[str, str] | None = None,
+    derivative_of: Callable[..., Any] | None = None,
+    added_loss: Callable[..., Any] | None = None,
+    writes: object = (),
 ) -> tuple[Call, Problem]:
     """Turn a call into a problem. Raise `TypeError` or `ValueError` for a wrong argument."""
+    given = {"reference": reference, "derivative_of": derivative_of, "added_loss": added_loss}
+    plain = {name: _callable(name, g) for name, g in given.items() if g is not None}
     with quiet():
-        call = _find_arrays(f, args, kwargs, backend, read_device(device))
+        call = _find_arrays(f, args, kwargs, backend, read_device(device), plain.values())
         names = argument_names(f, len(args))
         wrt, host = by_name("wrt", wrt, names), by_name("host", host, names)
-        leaves = kept_on_host(host, with_domains(domain or {}, _leaves(call, wrt)))
-    subject = truth = call.function()
-    if reference is not None:
-        truth = call.function(_callable("reference", reference))
-    return call, Problem(subject, truth, leaves, policy)
+        leaves = kept_on_host(host, with_domains(domain or {}, _leaves(call, wrt, bool(plain))))
+    policy = replace(policy, writes=read_writes(by_name("writes", writes, names), leaves))
+    subject, others = call.function(), {name: call.function(g) for name, g in plain.items()}
+    problem = Problem(subject, others.get("reference", subject), leaves, policy)
+    return call, by_design(problem, others.get("derivative_of"), others.get("added_loss"))
 
 
 def only_a_pass(result: Result, asked: Collection[CheckName], site: Site | None) -> Result:
@@ -166,10 +181,12 @@ def _find_arrays(
     kwargs: Mapping[str, Any],
     name: str | None,
     device: str,
+    plain: Collection[Callable[..., Any]],
 ) -> Call:
     everything = [args, kwargs, contents(_callable("f", f))[0]]
     backend = backend_for(everything, device) if name is None else backend_named(name, device)
-    if backend is None or not (call := Call.of(backend, f, args, kwargs)).arrays.arrays:
+    call = backend and Call.with_closures(backend, f, args, kwargs, plain)
+    if not call or not call.arrays.arrays:
         raise TypeError(
             f"check needs a {name or 'NumPy, CuPy, torch or JAX'} array among the arguments, "
             "as in check(f, x); a Python number is not differentiated"
@@ -177,11 +194,16 @@ def _find_arrays(
     return call
 
 
-def _leaves(call: Call, wrt: object) -> list[Leaf]:
+def _leaves(call: Call, wrt: object, has_reference: bool) -> list[Leaf]:
     leaves = capture(call.arrays, call.backend)
+    for index, (leaf, array) in enumerate(zip(leaves, call.arrays.arrays, strict=True)):
+        if leaf.path in call.closed_over:
+            # A reference may close over its own copy of a weight, which f's would not move.
+            varies = leaf.grad and (wrt is not None or (array.requires_grad and not has_reference))
+            leaves[index] = replace(leaf, grad=varies, state=leaf.state or not varies)
     if wrt is not None:
         leaves = with_respect_to(wrt, leaves)
-    elif fixed := lacking_requires_grad(call.arrays):
+    elif fixed := call.lacking_requires_grad():
         leaves = [replace(leaf, grad=leaf.grad and leaf.path not in fixed) for leaf in leaves]
     if not any(leaf.grad for leaf in leaves):
         arrays = ", ".join(f"{leaf.path} ({leaf.dtype})" for leaf in leaves[:8])
@@ -200,9 +222,15 @@ def _not_run(result: Result, asked: Collection[CheckName]) -> list[str]:
 def run_checks(problem: Problem) -> Result:
     """Run the checks. They report whatever the user's code raises, so an exception is ours."""
     try:
-        return run(problem)
+        return run(problem, write_case=_write_case)
     except HarnessError as error:
         error.add_note(_NOT_THE_USERS)
         raise
     except Exception as error:
         raise HarnessError(f"{type(error).__name__}: {error}\n{_NOT_THE_USERS}") from error
+
+
+def _write_case(part: Part, problem: Problem, check: CheckName) -> Path | None:
+    from gradharness.cases.culprit_case import write_culprit_case  # The schema is slow to import.
+
+    return write_culprit_case(part, problem, check)

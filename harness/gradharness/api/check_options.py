@@ -9,6 +9,7 @@ from typing import Any, get_args
 from gradharness.core.dtypes import is_inexact
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CHECK_NAMES, DEVICE_CHOICES, OPT_IN, CheckName, Domain
+from gradharness.core.trees import lies_in
 from gradharness.oracle.coordinates import is_symmetric
 from gradharness.oracle.thresholds import Tolerance
 from gradharness.run.allowances import read_allowances
@@ -116,6 +117,11 @@ def kept_on_host(host: object, leaves: Sequence[Leaf]) -> list[Leaf]:
     return [replace(leaf, place="host") if leaf.path in chosen else leaf for leaf in leaves]
 
 
+def read_writes(writes: object, leaves: Sequence[Leaf]) -> frozenset[str]:
+    names = set(_names("writes", writes))
+    return frozenset(names & {"cotangent"} | _paths("writes", names - {"cotangent"}, leaves))
+
+
 def _paths(keyword: str, given: object, leaves: Sequence[Leaf]) -> set[str]:
     return {
         leaf.path
@@ -145,7 +151,7 @@ def _lies_in(leaf: Leaf, domain: Domain) -> bool:
 
 
 def _leaves_named(keyword: str, name: str, leaves: Sequence[Leaf]) -> list[Leaf]:
-    found = [x for x in leaves if x.path == name or x.path.startswith((f"{name}.", f"{name}["))]
+    found = [x for x in leaves if lies_in(x.path, name)]
     if not found:
         paths = ", ".join(leaf.path for leaf in leaves[:20])
         raise ValueError(f"{keyword} names {name!r}, but the arrays are {paths}")

@@ -54,11 +54,14 @@ def _unpacked(value: Any) -> Any:
     return test
 
 
-def opened(f: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
-    """Return f as a container of what it closes over, if a file on the stack defines it."""
+def opened(f: Callable[..., Any], backend: Backend, *, handles: bool = False) -> Callable[..., Any]:
+    """Return f as a container of what it closes over, if a file on the stack defines it.
+
+    With `handles`, a variable that names the host then names the device.
+    """
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
     files = {f.f_code.co_filename for f in frames if is_users(f.f_globals.get("__name__"))}
-    changed: Callable[..., Any] = _opened(f, backend, files, ())
+    changed: Callable[..., Any] = _opened(f, backend, files, handles, ())
     return changed
 
 
@@ -68,9 +71,13 @@ def on_device(value: Any, backend: Backend) -> Any:
     return backend.accelerator if is_handle and value.type == "cpu" else value
 
 
-def _opened(value: Any, backend: Backend, files: Collection[str], outer: tuple[Any, ...]) -> Any:
+def _opened(
+    value: Any, backend: Backend, files: Collection[str], handles: bool, outer: tuple[Any, ...]
+) -> Any:
     def moving(variables: dict[str, Any]) -> dict[str, Any]:
-        inner = {k: _opened(v, backend, files, (*outer, value)) for k, v in variables.items()}
+        inner = {
+            k: _opened(v, backend, files, handles, (*outer, value)) for k, v in variables.items()
+        }
         return {
             k: v for k, v in inner.items() if v is not variables[k] or _holds_arrays(v, backend)
         }
@@ -83,7 +90,7 @@ def _opened(value: Any, backend: Backend, files: Collection[str], outer: tuple[A
     if _is_test_case(value):
         variables = moving({k: v for k, v in vars(value).items() if not k.startswith("_")})
         return _TestAttributes(value, variables) if variables else value
-    return on_device(value, backend)
+    return on_device(value, backend) if handles else value
 
 
 def _variables(function: types.FunctionType) -> dict[str, Any]:

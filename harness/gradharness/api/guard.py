@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast
 
@@ -166,6 +167,18 @@ def _doubts(backend: Backend, recorder: Recorder, simulated: int) -> Iterator[st
             f"nothing ran on the device ({backend.device}), so the guard had nothing to see: "
             f'put the arrays on gradharness.accelerator("{backend.name}")'
         )
+    elif recorder.on_host and backend.device != "cpu" and not _fetched_anything(recorder):
+        lines = ", ".join(
+            f"{Path(file).name}:{line}" for file, line in sorted(recorder.on_host)[:4]
+        )
+        yield (
+            f"some of the work never reached the device ({backend.device}), so the guard did not "
+            f"judge it: single elements of an array on the host are used at {lines}"
+        )
+
+
+def _fetched_anything(recorder: Recorder) -> bool:
+    return recorder.sent_to_host or any(event.check != "scalar_index" for event in recorder.events)
 
 
 def _result(

@@ -9,7 +9,6 @@ import numpy as np
 from gradharness.api.call_arrays import Call
 from gradharness.core.results import Remark, Result
 from gradharness.core.trees import TreeAdapter, child_path, open_node
-from gradharness.run.capture import lacking_requires_grad
 
 # By a pattern in the exception that f raised.
 _ADVICE = {
@@ -27,7 +26,7 @@ _ADVICE = {
 def notes_on_fixed_values(
     call: Call, arguments: Mapping[str, Any], checked: Collection[str]
 ) -> Iterator[Remark]:
-    if fixed := lacking_requires_grad(call.arrays):
+    if fixed := call.lacking_requires_grad():
         reason = (
             f"these have no requires_grad, so their gradients were not checked: {', '.join(fixed)}"
         )
@@ -39,6 +38,12 @@ def notes_on_fixed_values(
             f"their gradients were not checked: {named}"
         )
         yield Remark("gradient", "note", reason)
+
+
+def notes_on_closures(call: Call) -> Iterator[Remark]:
+    if names := list(dict.fromkeys(re.split(r"[.\[]", path)[0] for path in call.closed_over)):
+        reason = f"copies of what f closes over went with the arguments: {', '.join(names[:8])}"
+        yield Remark("device", "note", reason)
 
 
 def notes_on_failure(result: Result, call: Call, args: tuple[Any, ...]) -> Iterator[Remark]:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 from gradharness.backends import backend_for, backend_named
 from gradharness.core.names import Place
 from gradharness.core.trees import flatten
+from gradharness.hooking.recorder import report_sent_to_host
 
 Tree = TypeVar("Tree")
 
@@ -29,6 +30,7 @@ def device_of(x: Any) -> Any:
 
 def to_host(x: Tree) -> Tree:
     """Copy an array, or a container of them, to the host. The gradient goes back across."""
+    report_sent_to_host()
     return _move(x, "host")
 
 

@@ -11,7 +11,8 @@ from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from gradharness.core.dtypes import is_inexact
-from gradharness.core.source_lines import Site, user_site
+from gradharness.core.names import Place
+from gradharness.core.source_lines import Site, positional_names, user_site
 from gradharness.core.trees import Array, flatten
 from gradharness.hooking.rule_calls import RuleCall, handling_rules
 from gradharness.hooking.widening import widening
@@ -44,6 +45,16 @@ class Part:
     varying: Sequence[Array]  # those of its arrays that a gradient flows to
     site: Site | None  # of the call
     place: str | None = None  # the path of the innermost module that was running, in the outermost
+    arguments: Sequence[str] = ()  # the names of the first of `args`
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What f draws that finite differences cannot follow."""
+
+    in_16_bits: bool = False  # from a fixed key, which gives other numbers in a wider dtype
+    # A sampler that is differentiated through its distribution, and not through its code.
+    implicit: str | None = None
 
 
 class Inspector:
@@ -77,6 +88,11 @@ class Inspector:
         """Return f with whatever passes these stops held at the value that it has at `origin`."""
         return f
 
+    # Random numbers
+
+    def draws(self, f: "FlatFunction", primals: "Arrays") -> Draws:
+        return Draws()
+
     # Parts
 
     def rule_calls(self, f: "FlatFunction", primals: "Arrays") -> list[Part]:
@@ -84,7 +100,8 @@ class Inspector:
         parts: list[Part] = []
 
         def record(call: RuleCall) -> Any:
-            args, kwargs = self.recorded(call.name, call.f, call.args, call.kwargs, parts)
+            names = positional_names(call.without_rule)
+            args, kwargs = self.recorded(call.name, call.f, names, call.args, call.kwargs, parts)
             return call.with_rule(*args, **kwargs)
 
         with handling_rules(record), self.recording_native_rules(parts):
@@ -116,6 +133,7 @@ class Inspector:
         self,
         name: str,
         f: Callable[..., Any],
+        names: Sequence[str],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         parts: list[Part],
@@ -126,7 +144,7 @@ class Inspector:
         def keep(arrays: Sequence[Array], flags: Sequence[bool]) -> None:
             if varying := [array for array, flag in zip(arrays, flags, strict=True) if flag]:
                 args, kwargs = flat.rebuild(arrays)
-                parts.append(Part("rule", name, f, args, kwargs, varying, site, place))
+                parts.append(Part("rule", name, f, args, kwargs, varying, site, place, names))
 
         tapped: tuple[Sequence[Any], Mapping[str, Any]] = flat.rebuild(self.tap(flat.arrays, keep))
         return tapped
@@ -134,6 +152,10 @@ class Inspector:
     def tap(self, arrays: "Arrays", keep: Keep) -> "Arrays":
         """Give these arrays' values to `keep`, now or when they have any. Return the arrays."""
         return arrays
+
+    def place_of(self, recorded: Array) -> Place:
+        """Return where a part's argument was."""
+        return "host" if self.backend.describe(recorded).device == "cpu" else "device"
 
     def place(self) -> str | None:
         """Return which module is running, as in "layers.1.mlp (LlamaMLP)"."""

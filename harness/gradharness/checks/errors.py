@@ -1,12 +1,10 @@
-"""Turning an exception into a finding, and pointing a finding at the rule that caused it."""
+"""Turning an exception into a finding."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 
 from gradharness.backends.distributed import RanksDisagree
 from gradharness.core.dependencies import related_in_traceback
-from gradharness.core.findings import fault_of, finding, located
+from gradharness.core.findings import fault_of, finding
 from gradharness.core.names import CheckName
 from gradharness.core.results import Finding
 from gradharness.core.source_lines import raising_site
@@ -53,15 +51,3 @@ def as_finding(check: CheckName, failure: RunFailed, trial: Trial) -> Finding:
         exception=type(failure.error).__name__,
         related=related_in_traceback(raising_site(failure.error), failure.error),
     )
-
-
-def blame_rule(trial: Trial, found: Finding) -> Finding:
-    """Move a finding to the hand-written rule that ran. If several ran, list them instead."""
-    sites, site = trial.recorder.rule_sites, trial.problem.subject.site
-    if (found.file, found.line) != (site or (None, None)):
-        return found  # It has a line of its own, where something was raised.
-    if (compiled := trial.recorder.compiled_rules) or len(sites) > 1:
-        rules = [*compiled, *(f"{Path(site.file).name}:{site.line}" for site in sites)]
-        suspects = f"hand-written rules that ran: {', '.join(rules[:8])}"
-        return replace(found, message=f"{found.message}\n{suspects}")
-    return located(found, sites[0]) if sites else found

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 
 from gradharness.checks import errors, variants
+from gradharness.checks.culprit import WriteCase, with_culprit
 from gradharness.checks.derivatives.finite import finite
 from gradharness.checks.derivatives.forward_mode import forward_mode
-from gradharness.checks.derivatives.gradient import gradient
+from gradharness.checks.derivatives.gradient import gradient, verdict_by_leaf
 from gradharness.checks.derivatives.second_order import second_order
 from gradharness.checks.derivatives.value import value
 from gradharness.checks.guarded.memory import memory
@@ -35,7 +36,7 @@ from gradharness.core.results import (
 from gradharness.run.allowances import tally
 from gradharness.run.observe import Observation, RunFailed
 from gradharness.run.problem import Problem
-from gradharness.run.trial import Trial
+from gradharness.run.progress import now_checking, showing_progress
 
 CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
     "error": partial(errors.raised, "error"),
@@ -50,10 +51,12 @@ CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
     "value": value,
     "finite": finite,
     "gradient": gradient,
+    "linearity": variants.linearity,
     "mutation": mutation,
     "memory": memory,
     "layout": variants.layout,
     "repeatable": variants.repeatable,
+    "training": variants.in_training,
     "sharding": sharding,
     "forward_mode": forward_mode,
     "second_order": second_order,
@@ -66,8 +69,21 @@ CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
 }
 
 
-def run(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
+# With no backward pass, these have nothing to look at.
+_OF_THE_BACKWARD_PASS = ("finite", "linearity", "training", "layout", "sharding", "scaling")
+
+
+def run(
+    problem: Problem,
+    only: Collection[CheckName] = CHECK_NAMES,
+    write_case: WriteCase | None = None,
+) -> Result:
     """Run the problem's checks. `only` narrows them, though never so as to hide an exception."""
+    with showing_progress():
+        return _run(problem, only, write_case)
+
+
+def _run(problem: Problem, only: Collection[CheckName], write_case: WriteCase | None) -> Result:
     backend, policy = problem.subject.backend, problem.policy
     try:
         trial = NumericTrial(problem)
@@ -79,7 +95,7 @@ def run(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
     finished = isinstance(trial.outcome, Observation)
     with np.errstate(all="ignore"):  # NaN and overflow are everyday values here.
         reports = {
-            name: _reports(name, trial)
+            name: with_culprit(trial, _reports(name, trial), _reports, write_case)
             for name in CHECKS
             if (name in only or not finished) and (name in policy.checks or name not in OPT_IN)
         }
@@ -94,7 +110,7 @@ def run(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
         checks=checks,
         findings=[report for report in everything if isinstance(report, Finding)],
         remarks=remarks,
-        leaves=as_rules_returned(_leaf_reports(trial), everything),
+        leaves=as_rules_returned(_leaf_reports(trial, reports.get("gradient")), everything),
         events=tally(trial.recorder.events),
         audit=trial.recorder.audit,
     )
@@ -103,6 +119,9 @@ def run(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
 def _reports(name: CheckName, trial: NumericTrial) -> list[Report]:
     if name in trial.policy.skip:
         return [Remark(name, "skipped", trial.policy.skip[name])]
+    if trial.policy.forward_only and name in _OF_THE_BACKWARD_PASS:
+        return [Remark(name, "skipped", "only forward mode was asked for")]
+    now_checking(name)
     reports: list[Report] = []
     try:
         reports.extend(CHECKS[name](trial))
@@ -136,15 +155,17 @@ def _outcome(statuses: Collection[Status], finished: bool) -> Outcome:
     return "inconclusive" if "inconclusive" in statuses else "passed"
 
 
-def _leaf_reports(trial: Trial) -> list[LeafReport]:
+def _leaf_reports(trial: NumericTrial, on_gradient: Sequence[Report] | None) -> list[LeafReport]:
     if isinstance(trial.outcome, RunFailed):
         devices = {"host": "cpu", "device": trial.backend.device}
         return [
             LeafReport(x.path, ArrayInfo(x.value.shape, x.dtype, devices[x.place]), None)
             for x in trial.problem.leaves
         ]
-    gradients = trial.outcome.gradients
+    gradients, verdicts = trial.outcome.gradients, verdict_by_leaf(trial, on_gradient)
     return [
-        LeafReport(path, info, gradients[path].info if path in gradients else None)
+        LeafReport(
+            path, info, gradients[path].info if path in gradients else None, verdicts.get(path)
+        )
         for path, info in trial.outcome.inputs.items()
     ]

@@ -36,10 +36,12 @@ CheckName: TypeAlias = Literal[
     "value",
     "finite",
     "gradient",
+    "linearity",
     "mutation",
     "memory",
     "layout",
     "repeatable",
+    "training",
     "sharding",
     OptInName,
 ]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from gradharness.core.trees import lies_in
+
 AxisType: TypeAlias = Literal["auto", "explicit"]
 
 UNNAMED = "ranks"  # the one axis of a mesh that is given as a number
@@ -53,11 +55,6 @@ def read_placements(given: object, axes: list[str]) -> Placements:
             f"expected a placement for each axis of the mesh ({', '.join(axes)}), got {given!r}"
         )
     return tuple(map(read_placement, each))
-
-
-def lies_in(path: str, name: str) -> bool:
-    """Return whether `name` is this path or a container of it."""
-    return path == name or path.startswith((f"{name}.", f"{name}["))
 
 
 @dataclass(frozen=True)

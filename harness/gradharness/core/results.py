@@ -12,6 +12,7 @@ Status: TypeAlias = Literal["passed", "failed", "inconclusive", "not_applicable"
 # Who is at fault for a finding. Only "code" is evidence about the function under test: "loading" is
 # a failed import or a syntax error, and "harness" is gradharness itself.
 Fault: TypeAlias = Literal["code", "loading", "harness"]
+LeafVerdict: TypeAlias = Literal["right", "wrong", "unverified"]
 
 CALL_KINDS: tuple[CallKind, ...] = get_args(CallKind)
 NOWHERE = "none"  # the device of an item that was skipped before its backend was loaded
@@ -87,6 +88,7 @@ class Finding:
     exception: str | None = None  # the name of its class, if the code raised
     related: RelatedLine | None = None
     mismatch: "LeafReport | None" = None  # an input, and a cotangent that does not match it
+    culprit: str | None = None  # the rule, module or operation that is wrong by itself
     accepted: str | None = None  # why it fails nothing: `known`, or the file of accepted findings
 
 
@@ -108,6 +110,7 @@ class LeafReport:
     path: str
     input: ArrayInfo
     gradient: ArrayInfo | None  # None for a leaf that is not differentiated, or after an error
+    verdict: LeafVerdict | None = None  # None if `gradient` did not look at it
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Flat:
 
 
 _reused: ContextVar[dict[Node, Any] | None] = ContextVar("reused", default=None)
+_built: ContextVar[set[Node] | None] = ContextVar("built", default=None)
 
 
 @contextlib.contextmanager
@@ -71,7 +72,19 @@ def reusing_modules(built: dict[Node, Any] | None = None) -> Iterator[Collection
         _reused.reset(token)
 
 
+@contextlib.contextmanager
+def modules_built() -> Iterator[Collection[Node]]:
+    """Yield the modules that are rebuilt inside the block."""
+    token = _built.set(built := set[Node]())
+    try:
+        yield built
+    finally:
+        _built.reset(token)
+
+
 def _rebuilt(node: Node, children: Sequence[Any]) -> Any:
+    if node.is_module and (seen := _built.get()) is not None:
+        seen.add(node)
     if not node.is_module or (built := _reused.get()) is None:
         return node.rebuild(children)
     if node not in built:
@@ -116,6 +129,10 @@ def child_path(path: str, key: Hashable) -> str:
     if isinstance(key, str):
         return f"{path}.{key}" if path else key
     return f"{path}[{key!r}]"
+
+
+def lies_in(path: str, container: str) -> bool:
+    return path == container or path.startswith((f"{container}.", f"{container}["))
 
 
 def open_node(value: Any, adapter: TreeAdapter) -> Node | None:

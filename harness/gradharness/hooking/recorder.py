@@ -26,6 +26,8 @@ class Recorder:
     audit: dict[Phase, DriverCounts] | None = None
     unaudited: str | None = None  # why a run on a real GPU has no audit
     heard: set[Site | None] = field(default_factory=set)  # lines of this pass's reads and copies
+    sent_to_host: bool = False  # whether `to_host` ran
+    on_host: set[Site] = field(default_factory=set)  # lines that took elements of a host array
     waits: list[Event] | None = None  # those that no guard minds; None unless `sync` is checked
 
 
@@ -148,6 +150,19 @@ def record_wait(operation: str, site: Site | None = None, phase: Phase | None = 
                 "host_read", phase or recorder.phase, operation, file, line, related=related
             )
             recorder.waits.append(event)
+
+
+def report_sent_to_host() -> None:
+    for recorder in listeners():
+        recorder.sent_to_host = True
+
+
+def report_element_on_host() -> None:
+    """Report an access to one element that would be an event, were the array on the device."""
+    recorders = () if is_excused() else listeners()
+    if recorders and not called_by_framework() and (site := user_site()):
+        for recorder in recorders:
+            recorder.on_host.add(site)
 
 
 def watches_waits() -> bool:

@@ -124,16 +124,22 @@ class RoundingProbe:
         Arithmetic in fewer bits than the dtype has, such as TF32, shows here. A wrong formula does
         not, since its error changes smoothly.
         """
-
-        def error(leaves: Sequence[Leaf]) -> Values | None:
-            exact = self.exact([leaf.widened() for leaf in leaves])
-            return self._combine([self.own(leaves), exact], (1, -1))
-
+        error = self._error_at
         here, step, bends = error(self.leaves), max(_STEP_16_BIT, 2 * epsilon), []
         for space, direction in self._directions(2, in_float64=False):
             sides = [error(space.leaves_at(space.point + k * step * direction)) for k in (1, -1)]
             bends.append(self._combine([here, *sides], (-1, 1 / 2, 1 / 2)))
         return self._largest(bends)
+
+    def errors_nearby(self, epsilon: float, count: int) -> list[Values]:
+        """Return the own dtype's signed errors at points a few roundings away."""
+        directions = self._directions(count, in_float64=False)
+        points = (space.leaves_at(space.point + 3 * epsilon * move) for space, move in directions)
+        return [errors for errors in map(self._error_at, points) if errors]
+
+    def _error_at(self, leaves: Sequence[Leaf]) -> Values | None:
+        exact = self.exact([leaf.widened() for leaf in leaves])
+        return self._combine([exact, self.own(leaves)], (-1, 1))
 
     def _directions(self, count: int, *, in_float64: bool) -> Iterator[tuple[Coordinates, Vector]]:
         leaves = [leaf.widened() for leaf in self.leaves] if in_float64 else self.leaves

@@ -75,7 +75,13 @@ CONDITIONING_MARGIN, CANCELLATION_MARGIN, SCATTER_MARGIN, DRIFT_MARGIN = 4, 16, 
 BIAS_MARGIN = 4
 # The same for the change of a whole array under a tiny move, from this many elements on.
 JITTER_MARGIN, JITTER_ELEMENTS = 2, 1000
-# The same for the order of atomic additions, measured between two float64 runs.
+# The same for the rms error of a 16-bit rule beside that of plain code. A formula of ten operations
+# reaches 3, and a sum of 64 terms that is kept in bfloat16 reaches 6.
+PLAIN_MARGIN = 4.5
+# An error persists if its mean over a few points is this many standard deviations. Rounding does
+# that in 1 element of 5,000, so a fault must show in this share of them.
+PERSISTENCE, PERSISTENT_SHARE = 4, 0.004
+# The margin for the order of atomic additions, measured between two float64 runs.
 REORDERING_MARGIN = 64
 # 1 - tanh(x) ** 2 is zero in float32 below this, where float64 shows no noise to go by.
 SATURATED = 3e-8

@@ -84,14 +84,29 @@ ADVICE: dict[CheckName | Literal["harness"], Advice] = {
     "gradient": Advice(
         "a backward rule is not the derivative of its forward pass",
         "mend the rule",
-        "if it differs on purpose, state the truth in `expect` or give the reason in "
-        "`skip: {gradient: ...}`; if it solves to some accuracy, give that as `tolerance`",
-        'if it differs on purpose, give the reason in `skip={"gradient": ...}`; if it solves to '
+        "if it differs on purpose, define `derivative_of` or `added_loss` in the code, or state "
+        "the truth in `expect`; if it solves to some accuracy, give that as `tolerance`",
+        "if it differs on purpose, say how with `derivative_of=` or `added_loss=`; if it solves to "
         'some accuracy, give that as `tolerance={"rtol": ...}`',
+    ),
+    "linearity": Advice(
+        "a rule clips its cotangent, flushes small values or casts it to a dtype of less range, "
+        "which breaks loss scaling and long chains",
+        "keep the rule linear in its cotangent",
+        "if it clips on purpose, say so with `skip: {linearity: ...}`",
+        'if it clips on purpose, say so with `skip={"linearity": ...}`',
+    ),
+    "training": Advice(
+        "a cached tensor has outlived its graph or its parameters, a rule hands out a buffer that "
+        "it uses again, or reads `ctx.saved_tensors` twice",
+        "cache only what no parameter affects, outside `inference_mode`; return fresh gradients; "
+        "read the saved tensors once",
     ),
     "mutation": Advice(
         "an in-place operation writes to an input or to the cotangent, which others still need",
         "use the out-of-place form, or copy the array first",
+        "if it is meant, name the input, or `cotangent`, in `writes: [...]`",
+        'if it is meant, name the argument, or "cotangent", in `writes=[...]`',
     ),
     "memory": Advice(
         "a mask is missing or too wide, a buffer from `empty` is not written in full, or programs "

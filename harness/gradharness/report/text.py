@@ -73,11 +73,13 @@ def _findings(findings: Sequence[Finding], kind: Kind) -> Iterator[str]:
 
 def _leaves(leaves: Sequence[LeafReport], blamed: set[str | None]) -> Iterator[str]:
     """Yield a table of inputs and gradients, with their devices, as a wrong one is easy to miss."""
-    shown = sorted(leaves, key=lambda leaf: leaf.path not in blamed)[:_LEAVES]
-    rows = [("leaf", "input", "gradient")]
-    rows += [(leaf.path, str(leaf.input), str(leaf.gradient or "-")) for leaf in shown]
-    path_width, input_width = (max(len(row[column]) for row in rows) for column in (0, 1))
-    for path, given, gradient in rows:
-        yield f"{path:{path_width}}  {given:{input_width}}  {gradient}"
+    shown = sorted(leaves, key=lambda x: (x.path not in blamed, x.verdict != "unverified"))[
+        :_LEAVES
+    ]
+    rows = [("leaf", "input", "gradient", "numbers" * any(leaf.verdict for leaf in shown))]
+    rows += [(x.path, str(x.input), str(x.gradient or "-"), x.verdict or "") for x in shown]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
     if len(leaves) > len(shown):
         yield f"... and {len(leaves) - len(shown)} more"

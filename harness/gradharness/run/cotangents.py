@@ -63,6 +63,10 @@ def scaled(cotangents: Mapping[str, Leaf], factor: float) -> dict[str, Leaf]:
     return {leaf.path: leaf.holding(leaf.value * factor) for leaf in wide}
 
 
+def with_last_at_one(make: CotangentMaker) -> CotangentMaker:
+    return lambda outputs: [*make(outputs)[:-1], *constant(1)(outputs[-1:])]
+
+
 def _only(path: str, make: CotangentMaker) -> CotangentMaker:
     """Make a cotangent for one output, and leave the others unused."""
     return lambda outputs: [leaf if leaf and leaf.path == path else None for leaf in make(outputs)]

@@ -35,6 +35,7 @@ from gradharness.hooking.write_detection import (
 )
 from gradharness.run.arming import one_pass, watching
 from gradharness.run.problem import Function
+from gradharness.run.progress import count_run
 
 T = TypeVar("T")
 
@@ -108,6 +109,7 @@ def blaming(phase: Phase) -> Iterator[None]:
 @contextmanager
 def evaluating(backend: Backend, leaves: Sequence[Leaf], seed: int) -> Iterator[Arrays]:
     """Yield fresh arrays for the leaves, with the same seed and settings for every run."""
+    count_run()
     wide = any(leaf.dtype in WIDE for leaf in leaves)
     with (
         using(backend),

@@ -84,6 +84,9 @@ class Policy:
     expect: Expectation = Expectation()
     seed: int = 0
     stop_gradients: float = 0  # how many lines may stop a gradient on purpose
+    writes: frozenset[str] = frozenset()  # the inputs that f may write to, or "cotangent"
+    added_loss: bool = False  # the last output is a loss whose cotangent the rules take to be 1
+    names_culprit: bool = True  # after a finding, check the parts of f alone
     quick: bool = False  # make as few further runs as possible
     one_cotangent: bool = False  # try only the random cotangent
     excuse_singular_points: bool = False  # a kink, a pole or an empty input is no fault
@@ -98,7 +101,12 @@ class Policy:
     def for_fuzzing(self) -> Self:
         """Return the policy for one of many inputs that the user did not choose."""
         return replace(
-            self, quick=True, excuse_singular_points=True, loose_tolerance=True, prefer_staged=True
+            self,
+            quick=True,
+            names_culprit=False,
+            excuse_singular_points=True,
+            loose_tolerance=True,
+            prefer_staged=True,
         )
 
 
@@ -118,3 +126,6 @@ class Problem:
     # The dims that state a `max`, from the example's size up, and the problem at any such sizes.
     extents: Mapping[str, range] = field(default_factory=dict)
     outlined: Callable[[Mapping[str, int]], "Problem"] | None = None  # Large leaves are zeros.
+
+    def without_culprit_search(self) -> Self:
+        return replace(self, policy=replace(self.policy, names_culprit=False))

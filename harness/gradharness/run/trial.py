@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeVar, cast
 
-from gradharness.backends.inspection import Stop
+from gradharness.backends.inspection import Draws, Stop
 from gradharness.backends.protocol import Arrays, FlatFunction
 from gradharness.core.dtypes import epsilon, is_inexact, widest
 from gradharness.core.errors import Unsupported
@@ -15,14 +15,17 @@ from gradharness.core.findings import finding
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName, Phase
 from gradharness.core.results import Finding
+from gradharness.core.trees import modules_built
 from gradharness.hooking.recorder import Recorder
 from gradharness.hooking.widening import widening
+from gradharness.hooking.write_detection import Write
 from gradharness.oracle.comparison import relative_distance, same_shapes, within
 from gradharness.oracle.rounding import Values
 from gradharness.oracle.thresholds import (
     CASTS_MOVE_RTOL,
     FLOAT64,
     SAME_FUNCTION_RTOL,
+    TF32,
     gross_rtol,
     rounding_rtol,
 )
@@ -30,6 +33,7 @@ from gradharness.run import cotangents as kinds
 from gradharness.run.cotangents import CotangentKind
 from gradharness.run.derivatives import tangents_of
 from gradharness.run.layouts import LayoutChange, layout_changes
+from gradharness.run.loop import Loop, training_loop
 from gradharness.run.observe import (
     CotangentMaker,
     Fetched,
@@ -43,6 +47,7 @@ from gradharness.run.observe import (
 )
 from gradharness.run.own_faults import blame_hooks, require_working
 from gradharness.run.problem import Function, Problem
+from gradharness.run.transformed import Watched, watch
 
 T = TypeVar("T")
 
@@ -63,7 +68,10 @@ class Trial:
         self.problem, self.policy, self.backend = problem, problem.policy, problem.subject.backend
         self.recorder = Recorder(waits=[] if "sync" in self.policy.checks else None)
         self._cotangents = cotangents or kinds.random(self.policy.seed)
+        if self.policy.added_loss:
+            self._cotangents = kinds.with_last_at_one(self._cotangents)
         self._cache: dict[Hashable, object] = {}
+        self.modules: Collection[object] = ()  # those that the guarded run built
         self.outcome = self._guarded_run() if guarded else self.run(writes=True)
 
     def _guarded_run(self) -> Observation | RunFailed:
@@ -84,7 +92,8 @@ class Trial:
 
         require_working(self.backend)
         try:
-            return run(self.recorder)
+            with modules_built() as self.modules:
+                return run(self.recorder)
         except RunFailed as failure:
             if not self.recorder.rule_reports:  # Else a rule's bad result is the likely cause.
                 blame_hooks(failure, self.backend, run)
@@ -141,7 +150,7 @@ class Trial:
     def cast_epsilon(self) -> float:
         """That of the coarsest dtype that f casts to inside, and its reference runs do not."""
         subject = self.problem.subject
-        return coarsest_epsilon(self._narrow_dtypes(subject) if self._widens(subject) else ())
+        return coarsest_epsilon(self.narrow_dtypes(subject) if self._widens(subject) else ())
 
     @cached_property
     def is_float64(self) -> bool:
@@ -152,6 +161,10 @@ class Trial:
         """Return whether each gradient of a run has its input's shape."""
         inputs = {leaf.path: leaf.value for leaf in self.problem.leaves if leaf.grad}
         return same_shapes(values(run.gradients), inputs)
+
+    def may_write(self, write: Write) -> bool:
+        name = write.path if write.role == "input" else write.role
+        return name in self.policy.writes
 
     # Further runs
 
@@ -200,6 +213,13 @@ class Trial:
     def call(self, work: Callable[[Arrays], T], leaves: Sequence[Leaf], phase: Phase) -> T:
         """Call `work`, which transforms and runs f itself, on fresh arrays for the leaves."""
         return call_on_arrays(self.backend, leaves, self.policy.seed, work, phase)
+
+    def watch(self, work: FlatFunction, leaves: Sequence[Leaf]) -> Watched:
+        """Like `call`, with the guards on."""
+        return watch(self.backend, work, leaves, self.policy.seed)
+
+    def training_loop(self) -> AbstractContextManager[Loop]:
+        return training_loop(self.problem.subject, self.problem.leaves, self.policy.seed)
 
     def run_in_outline(self, sizes: Mapping[str, int]) -> None:
         """Run both passes at sizes that may be too large to hold, for the kernels they launch."""
@@ -266,7 +286,7 @@ class Trial:
         """The kinds to try after the random cotangent."""
         policy = self.policy
         further = kinds.further_kinds(self.inexact_outputs, policy.seed, quick=policy.quick)
-        return [] if policy.one_cotangent else list(further)
+        return [] if policy.one_cotangent or policy.added_loss else list(further)
 
     def run_with(self, kind: CotangentKind, *, eager: bool = False) -> Observation:
         run_as = self.problem.subject if eager else None
@@ -310,7 +330,7 @@ class Trial:
         wanted = any(leaf.is_widened for leaf in leaves)
         return widening() if wanted and self._widens(function) else nullcontext()
 
-    def _narrow_dtypes(self, function: Function) -> Collection[str]:
+    def narrow_dtypes(self, function: Function) -> Collection[str]:
         def find() -> Collection[str]:
             with suppress(RunFailed, Unsupported):
                 look = function.backend.inspector.narrow_dtypes
@@ -330,7 +350,7 @@ class Trial:
             return math.inf
 
         def decide() -> bool:
-            if isinstance(self.outcome, RunFailed) or not self._narrow_dtypes(function):
+            if isinstance(self.outcome, RunFailed) or not self.narrow_dtypes(function):
                 return False
             if (wide := distance(widening())) <= rounding_rtol(FLOAT64):
                 return not in_float64(self.problem.leaves)
@@ -393,6 +413,10 @@ class Trial:
 
         return call_on_arrays(function.backend, leaves, self.policy.seed, work, "forward")
 
+    def run_without_rules(self, function: Function) -> Observation:
+        with function.backend.inspector.without_rules():
+            return self.run(self.observation.cotangents, function=function, run_as=function)
+
     def stops_in(self, function: Function, leaves: Sequence[Leaf]) -> Sequence[Stop]:
         def find() -> Sequence[Stop]:
             with suppress(RunFailed, Unsupported), self._precision_of(function, leaves):
@@ -427,7 +451,14 @@ class Trial:
                 pairs.append((values(run.gradients), values(first.gradients)))
             if not all(same_shapes(*pair) and within(*pair, rtol) for pair in pairs):
                 return True
-        return False
+        return self.epsilon >= TF32 and self.draws.in_16_bits
+
+    @cached_property
+    def draws(self) -> Draws:
+        with suppress(RunFailed, Unsupported):
+            subject = self.problem.subject
+            return self.inspect(self.backend.inspector.draws, subject, self.problem.leaves)
+        return Draws()
 
     @property
     def has_zero_inputs(self) -> bool:

@@ -12,6 +12,7 @@ from gradharness.backends.protocol import Backend
 from gradharness.cases.build.loaded_code import case_settings
 from gradharness.cases.build.problem import build_problem, resized
 from gradharness.cases.build.undo_bug_patches import patches_undone
+from gradharness.cases.culprit_case import write_culprit_case
 from gradharness.cases.errors import CaseError
 from gradharness.cases.schema.case import Case
 from gradharness.cases.schema.sections import Known
@@ -111,7 +112,7 @@ def _run_example(case: Case, backend: Backend, seed: int) -> Result:
 
     This lets a failure that shrank to size 0 serve as a regression case once it is fixed.
     """
-    result = run(build_problem(case, backend, seed=seed))
+    result = run(build_problem(case, backend, seed=seed), write_case=write_culprit_case)
     empty = {n: min(2, d.sizes[-1]) for n, d in case.dims.items() if d.default == 0 < d.sizes[-1]}
     if not empty or result.outcome != "inconclusive":
         return result
@@ -188,9 +189,11 @@ def _run_bug(
 
     def with_bug(checks: Collection[CheckName]) -> Result:
         with patches_undone(lambda: build_problem(case, backend, seed=seed, bug=name)) as problem:
-            return run(problem, checks)
+            return run(problem.without_culprit_search(), checks)
 
-    clean = run(build_problem(case, backend, seed=seed), only=bug.caught_by)
+    clean = run(
+        build_problem(case, backend, seed=seed).without_culprit_search(), only=bug.caught_by
+    )
     if clean.outcome == "skipped":
         return clean
     may_crash = "error" in bug.caught_by and clean.outcome != "failed"

@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from gradharness.cases.schema.sections import Known
 from gradharness.core.names import CheckName
 from gradharness.core.results import Finding, Kind, Result
+from gradharness.core.trees import lies_in
 
 
 def applicable(entries: Sequence[Known], kind: Kind, backend: str, device: str) -> list[Known]:
@@ -43,14 +44,10 @@ def _covers(entry: Known, found: Finding) -> bool:
     return (
         found.fault == "code"
         and found.check in entry.check
-        and (not entry.leaf or any(_lies_in(found.leaf or "", name) for name in entry.leaf))
+        and (not entry.leaf or any(lies_in(found.leaf or "", name) for name in entry.leaf))
         and (not entry.line or any(_is_at(found, str(line)) for line in entry.line))
         and re.search(entry.match or "", found.message) is not None
     )
-
-
-def _lies_in(leaf: str, name: str) -> bool:
-    return leaf == name or leaf.startswith((f"{name}.", f"{name}["))
 
 
 def _is_at(found: Finding, line: str) -> bool:

@@ -27,6 +27,7 @@ UNNOTICED = {
     "debug_callback.impl": SEEN_OTHERWISE,
     "debug_print.impl": SEEN_OTHERWISE,
     "lax.full_like": FALSE_ALARM,
+    "jax._src.lax.lax.stop_gradient": FALSE_ALARM,
     "MeshComputation.compile": FALSE_ALARM,
     "compiler.compile_or_get_cached": FALSE_ALARM,
     "ad.instantiate_zeros": FALSE_ALARM,

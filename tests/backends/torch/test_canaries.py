@@ -110,7 +110,8 @@ def test_no_site_skips_a_target_that_is_really_gone(backend, monkeypatch):
         if name in vars(owner):  # What `Tensor` inherits from C++ cannot be deleted.
             with monkeypatch.context() as patch, contextlib.suppress(AttributeError):
                 patch.delitem(vars(owner), name) if name == "_op" else patch.delattr(owner, name)
-                if is_green(backend):
+                inherited = name == "synchronize" and hasattr(owner, name)  # and hooked there
+                if not inherited and is_green(backend):
                     green.append(label(owner, name))
     assert green == []
 

@@ -64,7 +64,9 @@ def _posed(
     integers_on_host: bool,
 ) -> Problem:
     with quiet():
-        call = Call.of(backend, opened(f, backend), [on_device(a, backend) for a in args], {})
+        call = Call.of(
+            backend, opened(f, backend, handles=True), [on_device(a, backend) for a in args], {}
+        )
         leaves = capture(call.arrays, backend)
     varying = set(map(id, differentiated))
     given = {id(array) for part in call.args for array in part.arrays}

@@ -17,6 +17,7 @@ from gradharness.backends.jax.own_copies import upload
 from gradharness.backends.jax.staging.tracing import faithful_trace
 from gradharness.backends.protocol import Canary
 from gradharness.core.names import GuardName
+from gradharness.core.results import Event
 from gradharness.hooking.recorder import Recorder, allow_scalar, isolated
 
 __name__ = "gradharness_canaries"  # The hooks ignore the rules and indexing of our own modules.
@@ -42,9 +43,13 @@ def canaries(pair: DevicePair) -> list[Canary]:
 
 
 def _count(check: GuardName, f: Callable[..., Any], *args: Any) -> int:
+    return sum(e.count for e in _events(f, *args) if e.check == check and not e.note)
+
+
+def _events(f: Callable[..., Any], *args: Any) -> list[Event]:
     with isolated(Recorder()) as recorder:
         jax.block_until_ready(f(*args))
-    return sum(event.count for event in recorder.events if event.check == check and not event.note)
+    return recorder.events
 
 
 def _copies(pair: DevicePair, x: Any) -> Iterator[bool]:
@@ -78,7 +83,8 @@ def _indexing(pair: DevicePair, x: Any) -> Iterator[bool]:
 
     jitted = jax.jit(index_13_elements)
     for f in (jitted, jitted, jitted.lower(x).compile()):  # The second call finds JAX's caches.
-        yield _count("scalar_index", f, x) == 13
+        reads = [event for event in _events(f, x) if event.check == "scalar_index"]
+        yield sum(read.count for read in reads) == 13 and any(read.note for read in reads)
     yield _count("scalar_index", lambda: [*x, *reversed(x)]) == 4
     yield hooks.GUARDED.value
 

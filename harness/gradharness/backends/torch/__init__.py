@@ -24,6 +24,7 @@ from gradharness.backends.torch import (
     outline,
     settings,
     sim,
+    training,
     transforms,
     triton,
 )
@@ -35,6 +36,7 @@ from gradharness.backends.torch.module_copy import TorchTreeAdapter, trainable
 from gradharness.backends.torch.new_memory import FillingNewMemory
 from gradharness.backends.torch.overflow import RaisingOnOverflow
 from gradharness.backends.torch.sim.lazy.questions import within_lazy
+from gradharness.backends.training import Parameters
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import Device, Phase, Place
@@ -69,6 +71,9 @@ class TorchBackend(TorchTreeAdapter, Backend):
     jvp = staticmethod(transforms.jvp)
     vmap = staticmethod(transforms.vmap)
     needs_differentiation = staticmethod(transforms.lacks_graph)
+    evaluation = staticmethod(training.evaluation)
+    checkpointed = staticmethod(training.checkpointed)
+    saved_random_state = staticmethod(settings.saved_random_state)
     raising_on_overflow = staticmethod(RaisingOnOverflow)
     count_operations = staticmethod(counting.count_operations)
 
@@ -122,6 +127,11 @@ class TorchBackend(TorchTreeAdapter, Backend):
                 return f(arrays)
 
         return run
+
+    @contextmanager
+    def training(self, arrays: Arrays) -> Iterator[Parameters]:
+        with self._within_limits(), training.training(arrays) as parameters:
+            yield parameters
 
     def repeatable_vjp(self, f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
         return self.vjp(f, primals, retain=True)

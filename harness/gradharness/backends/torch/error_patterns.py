@@ -41,10 +41,10 @@ NO_RULE = re.compile(
     "|does not currently support double backward"
     "|Double backwards is not supported"
     "|derivative for .*_backward.* is not implemented"
-    "|heckpoint.* is incompatible with .grad()"
     "|compiled with non-empty donated buffers"
     "|inside of a function being transformed by a functorch transform"
 )
+REENTRANT = re.compile("heckpoint.* is incompatible with .grad()")
 NO_COMPILER = "No working C++ compiler"
 
 # Each with the end of the sentence "the simulated device ...".

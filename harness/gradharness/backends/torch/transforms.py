@@ -6,8 +6,8 @@ its buffers. So reverse mode is plain autograd wherever it can be, as it is in t
 
 import re
 import traceback
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Self
 
@@ -16,13 +16,13 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 
 from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Pullback
-from gradharness.backends.torch import _private
-from gradharness.backends.torch.error_patterns import NEEDS_A_LEAF, NO_GRAPH, NO_RULE
+from gradharness.backends.torch import _private, training
+from gradharness.backends.torch.error_patterns import NEEDS_A_LEAF, NO_GRAPH, NO_RULE, REENTRANT
 from gradharness.backends.torch.hooks import origins, rules
 from gradharness.backends.torch.settings import saved_random_state
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
-from gradharness.hooking.recorder import listeners
+from gradharness.hooking.recorder import listeners, quiet
 
 # It gives a tensor over the same memory, which autograd does not track as a view.
 _alias = _private.operator("_unsafe_view")
@@ -32,26 +32,57 @@ _being_differentiated: ContextVar[bool] = ContextVar("being_differentiated", def
 def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arrays, Pullback]:
     if _private.transforms_are_active():
         return _functional_vjp(f, primals)
-    nested = _being_differentiated.get()
-    with (
-        torch.enable_grad(),
-        _differentiating(),
-        rules.recording_non_differentiable,
-        hiding_graph() if nested else nullcontext(),
-    ):
-        arguments, outputs = _Arguments.run(f, primals)
+    nested, rewind = _being_differentiated.get(), saved_random_state()
+
+    def forward() -> tuple[_Arguments, Arrays]:
+        with (
+            torch.enable_grad(),
+            _differentiating(),
+            rules.recording_non_differentiable,
+            hiding_graph() if nested else nullcontext(),
+        ):
+            return _Arguments.run(f, primals)
+
+    arguments, outputs = forward()
     arguments.write_back()
 
     def pullback(cotangents: Cotangents) -> Cotangents:
-        pairs = zip(outputs, cotangents, strict=True)
-        used = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
-        if not used or not primals:
+        if not (used := _used(outputs, cotangents)) or not primals:
             return [None] * len(primals)
-        create_graph = nested or _being_differentiated.get()
+        create_graph, forget = nested or _being_differentiated.get(), _saved_events()
         with _unsupported_if_no_rule(), origins.on_this_thread():
-            return arguments.gradients(used, retain or create_graph, create_graph)
+            with suppress(_OwnBackwardPass):
+                return arguments.gradients(used, retain or create_graph, create_graph)
+            if create_graph:
+                raise Unsupported("a rule that runs a backward pass of its own has no derivative")
+            # Such a rule works only in a pass that adds to `.grad`, and the graph is spent.
+            forget()
+            rewind()
+            with quiet():
+                again, results = forward()
+            return again.accumulated(_used(results, cotangents))
 
     return outputs, pullback
+
+
+class _OwnBackwardPass(Exception):
+    """A rule calls `backward` itself, as a reentrant checkpoint does."""
+
+
+def _used(outputs: Arrays, cotangents: Cotangents) -> list[tuple[Array, Array]]:
+    pairs = zip(outputs, cotangents, strict=True)
+    return [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+
+
+def _saved_events() -> Callable[[], None]:
+    """Return a function that drops the guards' events from now on, for code that is run again."""
+    recorded = [(recorder.events, len(recorder.events)) for recorder in listeners()]
+
+    def forget() -> None:
+        for events, count in recorded:
+            del events[count:]
+
+    return forget
 
 
 def _functional_vjp(f: FlatFunction, primals: Arrays) -> tuple[Arrays, Pullback]:
@@ -160,8 +191,7 @@ class _Arguments:
         The arguments are not leaves: autograd refuses a write to a leaf, and we want to report it.
         If f raises because it needs leaves, it is run again with them.
         """
-        rewind = saved_random_state()
-        recorded = [(recorder.events, len(recorder.events)) for recorder in listeners()]
+        rewind, forget = saved_random_state(), _saved_events()
         try:
             arguments = cls(primals, as_leaves=False)
             return arguments, f(list(arguments._tensors))
@@ -169,8 +199,7 @@ class _Arguments:
             if not NEEDS_A_LEAF.search(str(error)):
                 raise
         rewind()
-        for events, count in recorded:
-            del events[count:]
+        forget()
         arguments = cls(primals, as_leaves=True)
         return arguments, f(list(arguments._tensors))
 
@@ -185,19 +214,22 @@ class _Arguments:
         leaves = [leaf for leaf in self._leaves if leaf.is_leaf]
         for leaf in leaves:
             leaf.grad = None
-        # `autograd.grad` would import sympy, which takes longer than a whole test.
-        gradients = _private.run_backward(
-            *zip(*used, strict=True), retain, graph, self._edges, True, accumulate_grad=False
-        )
-        # A gradient that a rule writes to `.grad` is lost whenever the engine skips that rule.
-        if any(leaf.grad is not None for leaf in leaves):
-            raise Unsupported(
-                "a backward rule adds to `.grad` by a backward pass of its own, as a reentrant "
-                "checkpoint does: have it return those gradients, from `torch.autograd.grad`, or "
-                "differentiate only the tensors that are passed to its `apply`"
+        try:  # `autograd.grad` would import sympy, which takes longer than a whole test.
+            gradients = _private.run_backward(
+                *zip(*used, strict=True), retain, graph, self._edges, True, accumulate_grad=False
             )
+        except RuntimeError as error:
+            if REENTRANT.search(str(error)):
+                raise _OwnBackwardPass from error
+            raise
+        if any(leaf.grad is not None for leaf in leaves):
+            raise _OwnBackwardPass
         self.write_back()
         return list(gradients)
+
+    def accumulated(self, used: list[tuple[Array, Array]]) -> Cotangents:
+        training.accumulate(used, self._leaves)
+        return [leaf.grad for leaf in self._leaves]
 
 
 def _metadata(tensor: Array) -> Hashable:

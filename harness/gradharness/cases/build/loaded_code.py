@@ -68,9 +68,8 @@ class LoadedCode:
                 dims = arguments.dims_taken(factory, list(case.dims), (*key, "module"))
                 self._factories[path] = factory, dims
 
-    @property
-    def has_reference(self) -> bool:
-        return callable(getattr(self._code, "reference", None))
+    def defines(self, role: str) -> bool:
+        return callable(getattr(self._code, role, None))
 
     @property
     def factory_dims(self) -> set[str]:

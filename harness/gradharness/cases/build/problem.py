@@ -24,8 +24,9 @@ from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import GUARDS
-from gradharness.core.trees import Flat
+from gradharness.core.trees import Flat, lies_in
 from gradharness.oracle.thresholds import Tolerance
+from gradharness.run.by_design import by_design
 from gradharness.run.capture import capture
 from gradharness.run.distributed import distributed
 from gradharness.run.observe import RunFailed, evaluate
@@ -65,7 +66,7 @@ class ProblemBuilder:
         self.seed = seed if case.seed is None else case.seed
         trusted = backend
         if "numpy" in case.backends and backend.name != "numpy":
-            trusted = get_backend("numpy", "cpu" if backend.device == "cpu" else "sim")
+            trusted = get_backend("numpy", "cpu")
         publish_source(case, snippets_on(case, backend, bug) + snippets_on(case, trusted, bug))
         with self._located():
             subject = LoadedCode(case, backend, self.seed, bug)
@@ -88,9 +89,14 @@ class ProblemBuilder:
         constants = (repr(spec.const) for spec in variant.choices.values())
         signature = _Signature((*variant.sizes.values(), *structs, *constants), variant)
         with self._located():
-            subject, reference, module_leaves = self._functions(signature)
+            functions, module_leaves = self._functions(signature)
             leaves = list(self._leaves(variant, module_leaves, outline))
-            problem = _on_ranks(Problem(subject, reference, leaves, self._policy), variant)
+            policy = replace(self._policy, writes=_written(variant, leaves))
+            problem = Problem(functions["f"], functions["reference"], leaves, policy)
+            problem = by_design(
+                problem, functions.get("derivative_of"), functions.get("added_loss")
+            )
+            problem = _on_ranks(problem, variant)
         if not scalable:
             return problem
         scaled = [n for n in self.used_dims if not variant.dims[n].loop and n not in variant.ranks]
@@ -126,6 +132,14 @@ class ProblemBuilder:
             raise self.case.origin.error(invalid) from None
 
 
+def _written(case: Case, leaves: Sequence[Leaf]) -> frozenset[str]:
+    paths = ["cotangent", *(leaf.path for leaf in leaves)]
+    for name in case.writes:
+        if not any(lies_in(path, name) for path in paths):
+            raise Invalid(f"expected one of {', '.join(paths[:20])}, got {name!r}", "writes")
+    return frozenset(path for path in paths if any(lies_in(path, name) for name in case.writes))
+
+
 def _on_ranks(problem: Problem, case: Case) -> Problem:
     """Run f on the case's ranks. A backend that has none runs it plainly, as the reference."""
     if (mesh := case.mesh) is None or problem.subject.backend.name not in DISTRIBUTED:
@@ -143,8 +157,8 @@ def _scaled(case: Case, dim: str, size: int) -> Case:
 
 def _functions(
     ours: LoadedCode, theirs: LoadedCode, signature: _Signature
-) -> tuple[Function, Function, dict[str, list[Leaf]]]:
-    """Return the function under test, the reference, and the leaves of each `module:` input."""
+) -> tuple[dict[str, Function], dict[str, list[Leaf]]]:
+    """Return the code's functions by their roles, and the leaves of each `module:` input."""
     variant = signature.variant
     built = ours.modules(variant)
     their_built = built if theirs is ours else theirs.modules(variant)
@@ -159,11 +173,12 @@ def _functions(
     has_parameters = any(leaf.grad for leaves in module_leaves.values() for leaf in leaves)
     if not (has_parameters or any(spec.differentiated for spec in variant.arrays.values())):
         raise Invalid("nothing to differentiate: no module has a parameter", "inputs")
-    subject = reference = ours.function("f", variant, built, paths)
-    if theirs.has_reference or theirs is not ours:
-        role = "reference" if theirs.has_reference else "f"
-        reference = theirs.function(role, variant, their_built, paths)
-    return subject, reference, module_leaves
+    functions = dict.fromkeys(("f", "reference"), ours.function("f", variant, built, paths))
+    if theirs is not ours:
+        functions["reference"] = theirs.function("f", variant, their_built, paths)
+    for role in filter(theirs.defines, ("reference", "derivative_of", "added_loss")):
+        functions[role] = theirs.function(role, variant, their_built, paths)
+    return functions, module_leaves
 
 
 def _verify_module(leaves: Sequence[Leaf], other: Flat, key: Key) -> None:

@@ -44,6 +44,7 @@ class Case(Rules):
     axis_type: Annotated[AxisType, types.word("axis type", AxisType)] = "auto"
     code: sections.Code
     bugs: Keyed[types.ItemName, sections.Bug] = Field(default_factory=dict)
+    writes: Several[types.Prose] = Field(default_factory=list)  # inputs, or "cotangent"
     expect: sections.Expect | None = None
     requires: Several[types.Prose] = Field(default_factory=list)
     overrides: Keyed[types.BackendName, Rules] = Field(default_factory=dict)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradharness.checks.errors import blame_rule
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.reference.compare import LEAVES_DESCRIBED
 from gradharness.core.dtypes import HostArray, round_to
@@ -33,7 +32,7 @@ def finite(trial: NumericTrial) -> Iterator[Report]:
             return
         suffix = f" for {kind.name}" if kind else ""
         for path in list(bad)[:LEAVES_DESCRIBED]:
-            yield blame_rule(trial, _finding(trial, path, bad[path], suffix, truth))
+            yield _finding(trial, path, bad[path], suffix, truth)
             truth = None
         return
 

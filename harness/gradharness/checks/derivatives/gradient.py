@@ -1,29 +1,44 @@
 """`gradient`: the reverse-mode gradient against `expect` and against finite differences."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from gradharness.checks.derivatives.expectation import against_expectation
-from gradharness.checks.errors import blame_rule
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.reference.compare import compare_gradients
-from gradharness.checks.reference.examine import MISSHAPEN
+from gradharness.checks.reference.examine import MISSHAPEN, examine
 from gradharness.checks.reference.precision import Precision
 from gradharness.checks.variants import check_variants
-from gradharness.core.results import Finding, Remark, Report
-from gradharness.oracle.comparison import Comparison, all_finite
+from gradharness.core.errors import Unsupported
+from gradharness.core.results import Finding, LeafVerdict, Remark, Report
+from gradharness.oracle.comparison import Comparison, all_finite, same_shapes
 from gradharness.oracle.rounding import Values
 from gradharness.run.cotangents import ONES
-from gradharness.run.observe import values
+from gradharness.run.observe import RunFailed, values
 from gradharness.run.trial import Trial
 
 
 def gradient(trial: NumericTrial) -> Iterator[Report]:
     reports = list(_against_the_truth(trial))
-    yield from (blame_rule(trial, r) if isinstance(r, Finding) else r for r in reports)
+    yield from reports
     if all(isinstance(report, Remark) and report.status == "note" for report in reports):
         yield from check_variants("gradient", trial, in_addition=True)
+
+
+def verdict_by_leaf(trial: NumericTrial, said: Sequence[Report] | None) -> dict[str, LeafVerdict]:
+    """Return what the reports of this check mean for each leaf."""
+    statuses = {r.status if isinstance(r, Remark) else "failed" for r in said or ()} - {"note"}
+    if said is None or "gradient" in trial.policy.skip:
+        return {}
+    paths = [leaf.path for leaf in trial.differentiated]
+    if not statuses:
+        return dict.fromkeys(paths, "right")
+    wrong, right = {r.leaf for r in said if isinstance(r, Finding)}, set[str]()
+    with suppress(RunFailed, Unsupported):
+        right = set(trial.gradient_verdict.verified)
+    return {p: "wrong" if p in wrong else "right" if p in right else "unverified" for p in paths}
 
 
 def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
@@ -32,7 +47,8 @@ def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
         yield Remark("gradient", "skipped" if reported else "inconclusive", MISSHAPEN)
         return
     if expected := trial.policy.expect.grad:
-        yield from _against_expectation(trial)
+        differences = list(_against_expectation(trial))
+        yield from differences or _with_other_cotangents(trial)
     if not trial.inexact_outputs:
         reason = "f returns no floating-point array, so it has no gradient to check"
         yield Remark("gradient", "inconclusive", reason)
@@ -43,6 +59,13 @@ def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
             reason = f"f reads one triangle of {path}, so it was checked as a symmetric matrix"
             yield Remark("gradient", "note", reason)
         verdict = trial.gradient_verdict
+        if verdict.findings and (sampler := trial.draws.implicit):
+            reason = (
+                f"the gradient of {sampler} is right only on average over its draws, which finite "
+                "differences cannot confirm: give f the sample as an argument"
+            )
+            yield Remark("gradient", "inconclusive", reason)
+            return
         yield from verdict.findings
         yield from trial.stops.reports()
         yield from (Remark("gradient", "note", note) for note in verdict.notes)
@@ -74,6 +97,22 @@ def _against_expectation(trial: Trial) -> Iterator[Report]:
         return compare_gradients(trial, precision, found, right, run.cotangents, subject, "literal")
 
     yield from against_expectation(trial, "gradient", found, expected, compare)
+
+
+def _with_other_cotangents(trial: NumericTrial) -> Sequence[Finding]:
+    """Examine each leaf for which `expect` states the true derivative, and no surrogate of it."""
+    reference, ones = trial.reference, trial.run_with(ONES, eager=True)
+    if not trial.has_elements or not same_shapes(reference.outputs, trial.outputs):
+        return []
+    true = [
+        leaf.path
+        for leaf in trial.differentiated
+        if leaf.path in trial.policy.expect.grad
+        and not (differences := reference.differences({leaf.path})).is_flat
+        and differences.looks_right(ones.cotangents, values(ones.gradients))
+    ]
+    # A rule that clips on purpose is the true derivative for small cotangents only.
+    return [] if "linearity" in trial.policy.skip else examine(reference, true).findings
 
 
 def _fails_finite(trial: Trial) -> bool:

@@ -11,7 +11,7 @@ from gradharness.backends.protocol import Arrays
 from gradharness.checks.derivatives.finite import finite
 from gradharness.checks.derivatives.forward_mode import forward_mode
 from gradharness.checks.derivatives.gradient import gradient
-from gradharness.checks.errors import as_finding, blame_rule
+from gradharness.checks.errors import as_finding
 from gradharness.checks.guarded.mutation import rule_writes_in
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.reference.tangents import random_tangents
@@ -38,14 +38,13 @@ def second_order(trial: NumericTrial) -> Iterator[Report]:
             reports = [as_finding("second_order", failure, trial)]
         for report in reports:
             message = f"{outer} over {inner}: {report.message}"
-            report = replace(report, check="second_order", message=message)
-            yield blame_rule(trial, report) if isinstance(report, Finding) else report
+            yield replace(report, check="second_order", message=message)
 
 
 def _nested(trial: NumericTrial, inner: str, outer: str) -> list[Report]:
     derived = _gradient_trial(trial) if inner == "reverse" else _tangent_trial(trial)
     if outer == "forward":
-        return list(forward_mode(derived))
+        return [*forward_mode(derived), *derived.stops.reports()]
     reports = list(finite(derived)) or list(gradient(derived))
     return [*reports, *_against_second_rules(trial, derived)] if inner == "reverse" else reports
 

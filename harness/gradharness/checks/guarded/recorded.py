@@ -7,6 +7,8 @@ from functools import partial
 from itertools import takewhile
 
 from gradharness.checks.errors import raised
+from gradharness.checks.guarded.opt_in_runs import opt_in_runs
+from gradharness.core.dtypes import is_inexact
 from gradharness.core.findings import introduced, unaudited
 from gradharness.core.names import CheckName, GuardName
 from gradharness.core.results import Finding, LeafReport, Remark, Report
@@ -23,6 +25,7 @@ def gradient_space(check: CheckName, trial: Trial) -> Iterator[Report]:
         yield Remark(check, "not_applicable", _NO_DEVICE)
     else:
         yield from _in_every_use(partial(_outside_their_space, check), trial)
+        yield from _outputs_left_on_host(trial) if check == "device" else ()
 
 
 def guard_events(guard: GuardName, trial: Trial) -> Iterator[Report]:
@@ -31,6 +34,18 @@ def guard_events(guard: GuardName, trial: Trial) -> Iterator[Report]:
         yield Remark(guard, "not_applicable", _NO_DEVICE)
     else:
         yield from _in_every_use(partial(_over_allowance, guard), trial)
+        yield from _only_when_transformed(guard, trial)
+
+
+def _only_when_transformed(guard: GuardName, trial: Trial) -> Iterator[Finding]:
+    """Judge the events of the opt-in checks' runs, at the lines where the first run had none."""
+    seen = {(event.file, event.line) for event in trial.recorder.events if event.check == guard}
+    allowed, site = trial.policy.allow.get(guard, 0), trial.problem.subject.site
+    for label, run in opt_in_runs(trial).items():
+        events = [e for e in run.events if e.check == guard and (e.file, e.line) not in seen]
+        seen.update((event.file, event.line) for event in events)
+        reports = judge(events, guard, allowed, site)
+        yield from (introduced(label, report) for report in reports if isinstance(report, Finding))
 
 
 def as_rules_returned(leaves: Sequence[LeafReport], reports: Iterable[Report]) -> list[LeafReport]:
@@ -99,6 +114,21 @@ def _outside_their_space(check: CheckName, trial: Trial) -> Iterator[Report]:
     for path, gradient in run.gradients.items():
         reports = mismatches(f"the gradient of {path}", path, run.inputs[path], gradient.info, site)
         yield from (report for report in reports if report.check == check)
+
+
+def _outputs_left_on_host(trial: Trial) -> Iterator[Finding]:
+    """Yield each output that is on the host, although no input was and nothing was sent there."""
+    recorder, run = trial.recorder, trial.observation
+    copied = any(e.check == "transfer" or "host" in e.operation for e in recorder.events)
+    on_host = [leaf for leaf in trial.problem.leaves if leaf.place == "host"]
+    if recorder.sent_to_host or copied or any(is_inexact(leaf.dtype) for leaf in on_host):
+        return
+    for output in run.outputs:
+        # The lengths of sequences are kept on the host by design.
+        is_lengths = not is_inexact(output.info.dtype) and (on_host or "batch_sizes" in output.path)
+        if output.info.device == "cpu" and output.info.committed and not is_lengths:
+            message = f"{output.path} is {output.info}, but every input is on the device"
+            yield trial.finding("device", "forward", message)
 
 
 def _over_allowance(guard: GuardName, trial: Trial) -> Iterator[Report]:

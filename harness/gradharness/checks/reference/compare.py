@@ -61,19 +61,7 @@ def compare_gradients(
 
     `forward` is the comparison of the outputs of the same two runs.
     """
-    subject, count = trial.problem.subject, len(trial.problem.leaves)
-
-    def gradients(function: Function, given: Sequence[Leaf]) -> Values:
-        moved = dict(zip(cotangents, given[count:], strict=True))
-        return values(trial.run(moved, leaves=given[:count], function=function).gradients)
-
-    def make_probe() -> RoundingProbe:
-        leaves = [*trial.problem.leaves, *renamed(cotangents.values(), "cotangent")]
-        wide = partial(gradients, exact) if trial.runs_in_float64(exact) else None
-        return rounding_probe(trial, leaves, wide, partial(gradients, subject), found)
-
-    is_first = cotangents is trial.observation.cotangents
-    probe = trial.cached(("probe", exact, *found), make_probe) if is_first else make_probe()
+    subject, probe = trial.problem.subject, gradient_probe(trial, found, cotangents, exact)
     standard = replace(
         derivative_standard(trial, precision, probe, forward),
         against=against,
@@ -81,6 +69,24 @@ def compare_gradients(
         jitters=() if against == "literal" else _jitters(trial, precision),
     )
     return compare(found, right, standard)
+
+
+def gradient_probe(
+    trial: Trial, like: Values, cotangents: Mapping[str, Leaf], exact: Function
+) -> RoundingProbe:
+    subject, count = trial.problem.subject, len(trial.problem.leaves)
+
+    def gradients(function: Function, given: Sequence[Leaf]) -> Values:
+        moved = dict(zip(cotangents, given[count:], strict=True))
+        return values(trial.run(moved, leaves=given[:count], function=function).gradients)
+
+    def make() -> RoundingProbe:
+        leaves = [*trial.problem.leaves, *renamed(cotangents.values(), "cotangent")]
+        wide = partial(gradients, exact) if trial.runs_in_float64(exact) else None
+        return rounding_probe(trial, leaves, wide, partial(gradients, subject), like)
+
+    is_first = cotangents is trial.observation.cotangents
+    return trial.cached(("probe", exact, *like), make) if is_first else make()
 
 
 def _jitters(trial: Trial, precision: Precision) -> list[tuple[float, float]]:

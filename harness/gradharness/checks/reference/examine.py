@@ -22,6 +22,7 @@ from gradharness.checks.reference.compare import (
 )
 from gradharness.checks.reference.diagnosis import gradient_findings, slope_finding
 from gradharness.checks.reference.finite_differences import FiniteDifferences
+from gradharness.checks.reference.narrow_rules import faults_under_rounding
 from gradharness.checks.reference.nearby_points import another_example
 from gradharness.checks.reference.precision import (
     Precision,
@@ -226,6 +227,8 @@ class _Examiner:
         if comparison.tied:
             notes.append("rounding makes a tie in this dtype; the gradient is right in float64")
         elif run is trial.observation:
+            if faults := faults_under_rounding(trial, found, right, function):
+                return self._result(faults)
             self._rounding = thresholds.BIAS_MARGIN * self.differences.distance(found, right)
         self.precision = self.precision.coarsened(backward=comparison.epsilon)
         if verdict.gap.size * thresholds.WIDEST_ERROR_BAR > verdict.gap.error_bar:  # f is not flat.

@@ -139,6 +139,12 @@ class FiniteDifferences:
         rtol = max(FLOAT64_RTOL if self.trial.epsilon == FLOAT64 else FIRST_LOOK_RTOL, rounding)
         return self._agrees(self.claim(cotangents, gradients, rtol), rtol)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether no output moves along a random direction, as with a step function."""
+        slope = self._sample[1]
+        return not (np.abs(slope.value) > slope.error_bar).any()
+
     def relative_error(self, cotangents: Mapping[str, Leaf], gradients: Values) -> float:
         """Return a gradient's error along one direction, at a step that crosses few kinks."""
         claim = self.claim(cotangents, gradients, 0.0)

@@ -8,13 +8,14 @@ from gradharness.checks.reference.choice import Reference
 from gradharness.checks.reference.nearby_points import nearby_distance
 from gradharness.core.results import Finding
 from gradharness.oracle.coordinates import Coordinates, Stream, Vector, only
-from gradharness.oracle.thresholds import KINK_STEEPNESS, rounding_rtol
+from gradharness.oracle.thresholds import KINK_STEEPNESS, WIDEST_ERROR_BAR, rounding_rtol
 from gradharness.oracle.wording import element
 from gradharness.run.cotangents import ONES
 from gradharness.run.observe import RunFailed, values
 from gradharness.run.trial import Trial
 
 _ELEMENTS_TRIED_ALONE = 3
+_TINY_STEPS = [2.0**-exponent for exponent in range(40, 100, 8)]
 
 
 def fault_on_kink(reference: Reference, moving: Collection[str]) -> Finding | None:
@@ -25,11 +26,22 @@ def fault_on_kink(reference: Reference, moving: Collection[str]) -> Finding | No
         fault = _fault(trial, space, nearby_distance(reference))
     except RunFailed:
         return None
-    if fault is None:
+    if fault is None or _is_smooth_when_magnified(reference, moving, fault[0]):
         return None
     leaf, index = space.element(fault[0])
     message = f"for a cotangent of ones, the gradient of {element(leaf.path, index)} is {fault[1]}"
     return trial.finding("gradient", "backward", message, leaf=leaf.path)
+
+
+def _is_smooth_when_magnified(reference: Reference, moving: Collection[str], at: int) -> bool:
+    """Return whether a tiny step confirms the gradient, as it does beside an epsilon of 1e-12."""
+    differences, run = reference.differences(moving), reference.trial.run_with(ONES)
+    claim = differences.claim(run.cotangents, values(run.gradients), 0)
+    if differences.space.point[at] or not claim.gradient[at]:
+        return False  # Only at zero does float64 hold such a step.
+    direction = only(np.ones_like(claim.gradient), [at])
+    slopes = np.array([claim.measured(direction, step) for step in _TINY_STEPS])
+    return bool((np.abs(slopes / claim.gradient[at] - 1) < WIDEST_ERROR_BAR).any())
 
 
 def _fault(trial: Trial, space: Coordinates, distance: float) -> tuple[int, str] | None:

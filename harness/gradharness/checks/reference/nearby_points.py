@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from gradharness.checks.reference.choice import Reference
+from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
 from gradharness.oracle.comparison import all_finite, same_shapes
 from gradharness.oracle.coordinates import Coordinates, Stream, random_direction
@@ -22,13 +23,13 @@ def nearby_distance(reference: Reference) -> float:
 def nearby_leaves(reference: Reference) -> Iterator[list[Leaf]]:
     """Yield a point just beside the input, then one that is likelier to be in f's domain."""
     for outward in (True, False):
-        yield _moved(reference, nearby_distance(reference), outward=outward)
+        yield moved_leaves(reference, nearby_distance(reference), outward=outward)
 
 
 def another_example(reference: Reference, number: int, only: str | None = None) -> Trial:
     """Return a trial with another cotangent, and other values in all leaves or in `only` one."""
     trial, leaves = reference.trial, reference.trial.problem.leaves
-    pairs = zip(leaves, _moved(reference, number / 8, outward=False), strict=True)
+    pairs = zip(leaves, moved_leaves(reference, number / 8, outward=False), strict=True)
     with suppress(RunFailed):
         other = trial.at([new if only in (None, old.path) else old for old, new in pairs], number)
         if same_shapes(other.outputs, trial.outputs):
@@ -37,24 +38,70 @@ def another_example(reference: Reference, number: int, only: str | None = None) 
 
 
 def dissimilar_example(reference: Reference) -> Trial:
-    """Return another example whose masks and maxima lie elsewhere too, if f is defined there.
+    """Return another example whose masks, maxima and indices lie elsewhere, if f is defined there.
 
     Reversing every axis keeps ranges, the sums of rows, and a matrix positive definite.
     """
     other = another_example(reference, 1)
-    leaves = [
+    flipped = [
         leaf.holding(np.flip(leaf.value).copy()) if leaf.grad and not leaf.domain else leaf
         for leaf in other.problem.leaves
     ]
-    with suppress(RunFailed):
-        flipped = other.at(leaves, 1)
-        finite = all_finite(flipped.outputs) and all_finite(values(flipped.observation.gradients))
-        if finite and same_shapes(flipped.outputs, other.outputs):
-            return flipped
+    every_leaf = [_with_other_constants(leaf, reference.trial) for leaf in flipped]
+    for leaves in (every_leaf, flipped):
+        if (found := _if_defined(other, leaves)) and same_shapes(found.outputs, other.outputs):
+            return found
     return other
 
 
-def _moved(reference: Reference, distance: float, *, outward: bool) -> list[Leaf]:
+def larger_examples(trial: Trial) -> Iterator[Trial]:
+    """Yield the example twice as long in its first axis, and in its last, where f accepts that.
+
+    It is enlarged, not cut, so that every index stays in range. Each argument that has the same
+    size there is enlarged with it, or else the first alone.
+    """
+    leaves, recorder = trial.problem.leaves, trial.recorder
+    first = next((leaf for leaf in leaves if leaf.grad and leaf.value.ndim), None)
+    # Nothing holds compiled code to its arrays' bounds, and a mesh needs sizes that it divides.
+    unchecked = recorder.compiled_rules or (recorder.kernels and trial.backend.device != "sim")
+    if first is None or unchecked or trial.problem.ranks or any(x.sharding for x in leaves):
+        return
+    for axis in (0,) if recorder.kernels or first.value.ndim == 1 else (0, -1):
+        size = first.value.shape[axis]
+        alike = [x for x in leaves if x.value.ndim and x.value.shape[axis] == size]
+        for chosen in [alike, [first]] if len(alike) > 1 and not recorder.kernels else [alike]:
+            doubled = [
+                x.holding(np.concatenate([x.value] * 2, axis)) if x in chosen else x for x in leaves
+            ]
+            if larger := _if_defined(trial, doubled):
+                yield larger
+                break
+
+
+def _if_defined(trial: Trial, leaves: list[Leaf]) -> Trial | None:
+    with suppress(RunFailed, Unsupported):
+        other = trial.at(leaves, 1)
+        if all_finite(other.outputs) and all_finite(values(other.observation.gradients)):
+            return other if other.gradients_fit(other.observation) else None
+    return None
+
+
+def _with_other_constants(leaf: Leaf, trial: Trial) -> Leaf:
+    """Rearrange an array that is not differentiated, in a way that keeps an index valid."""
+    value = leaf.value
+    if leaf.grad or leaf.state or leaf.domain or not value.size:
+        return leaf
+    if value.dtype.kind not in "iu":
+        return leaf.holding(np.flip(value).copy())
+    if value.ndim == 1 and (value[1:] >= value[:-1]).all():  # Offsets must stay in order.
+        return leaf.holding(value[0] + (value[-1] - value[::-1]))
+    # Each column may have its own range, and on a GPU a bad index ends the process.
+    if value.ndim and not trial.recorder.compiled_rules and trial.backend.device != "cuda":
+        return leaf.holding(np.flip(value, int(np.argmax(value.shape))).copy())
+    return leaf
+
+
+def moved_leaves(reference: Reference, distance: float, *, outward: bool) -> list[Leaf]:
     """Move each element by up to `distance` of its size: either way, or only towards zero."""
     trial = reference.trial
     moving = {leaf.path for leaf in trial.differentiated}

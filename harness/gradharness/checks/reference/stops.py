@@ -42,7 +42,8 @@ class HeldStops:
                 "agree only when they hold this value fixed\n"
                 f"if that is meant, allow stop_gradient: {len(stray)}, or any"
             )
-            yield finding("gradient", "backward", message, stop.site or subject.site)
+            site = stop.site or subject.site
+            yield finding("gradient", "backward", message, site, culprit=stop.operation)
 
 
 def _allowance(reference: Reference) -> float:
@@ -53,6 +54,12 @@ def _allowance(reference: Reference) -> float:
 
 def hold_stops(reference: Reference, moving: Collection[str]) -> HeldStops:
     trial = reference.trial
+    if trial.policy.forward_only and trial.policy.stop_gradients == math.inf:
+        with suppress(RunFailed, Unsupported):  # With no gradient, none can be told from the rest.
+            stops = trial.stops_in(reference.function, reference.leaves)
+            return HeldStops(
+                replace(reference, held=trial.holding(reference.function, reference.leaves, stops))
+            )
     usable = moving and trial.has_elements and trial.gradients_fit(trial.observation)
     if usable and same_shapes(reference.outputs, trial.outputs):
         with suppress(RunFailed, Unsupported):

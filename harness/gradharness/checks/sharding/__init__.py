@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from gradharness.backends.distributed import RankLog, engine_of
 from gradharness.backends.protocol import Arrays
-from gradharness.checks.errors import blame_rule, raised
+from gradharness.checks.errors import raised
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.reference.compare import compare_gradients, compare_outputs, findings
 from gradharness.checks.sharding.patterns import Suspect
@@ -96,13 +96,12 @@ def _gradients(trial: NumericTrial, use: Trial, log: RankLog) -> Iterator[Findin
             ).mismatches:
                 what, source = f"on rank {rank[1]} the gradient of", f"on rank {rank[0]} it is"
                 pattern = suspect.why_replicas_differ()
-                for one in findings(trial, "sharding", "backward", wrong, what, source, pattern):
-                    yield blame_rule(trial, one)
+                yield from findings(trial, "sharding", "backward", wrong, what, source, pattern)
                 break
         else:
             if failed and (mistake := suspect.mistake()):
                 message = f"the gradient of {path} is {mistake}"
-                yield blame_rule(trial, trial.finding("sharding", "backward", message, leaf=path))
+                yield trial.finding("sharding", "backward", message, leaf=path)
 
 
 def _gradient_is_wrong(trial: NumericTrial) -> bool:

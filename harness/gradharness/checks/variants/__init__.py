@@ -10,17 +10,19 @@ from gradharness.checks.variants import (
     placement,
     rule_reuse,
     same_call,
+    scaled_cotangents,
+    training,
     transforms,
 )
 from gradharness.checks.variants.driver import Variant, try_variants
 from gradharness.core.names import CheckName
-from gradharness.core.results import Remark, Report
+from gradharness.core.results import Finding, Remark, Report
 
 # By the check that reports them. Each function yields the variants that apply to a trial.
 VARIANTS: dict[CheckName, list[Callable[[NumericTrial], Iterable[Variant]]]] = {
     "value": [same_call.undifferentiated],
     "gradient": [
-        same_call.scaled_cotangent,
+        scaled_cotangents.negated,
         rule_reuse.one_leaf_alone,
         rule_reuse.called_twice,
         rule_reuse.module_called_twice,
@@ -28,6 +30,8 @@ VARIANTS: dict[CheckName, list[Callable[[NumericTrial], Iterable[Variant]]]] = {
         autotuning.other_configurations,
         autotuning.first_launch,
     ],
+    "linearity": [scaled_cotangents.scaled, scaled_cotangents.mixed],
+    "training": [training.later_steps, training.checkpointed],
     "layout": [same_call.other_layouts],
     "repeatable": [rule_reuse.second_backward_pass],
     "forward_mode": [rule_reuse.one_tangent_alone],
@@ -45,6 +49,36 @@ def check_variants(
     trial.require_finished()
     variants = chain.from_iterable(applicable(trial) for applicable in VARIANTS[check])
     return try_variants(check, trial, variants, in_addition=in_addition)
+
+
+def linearity(trial: NumericTrial) -> Iterator[Report]:
+    """Check that the gradient is in proportion to the cotangent, at any size."""
+    if trial.policy.added_loss:
+        yield Remark("linearity", "not_applicable", "an added loss does not follow the cotangent")
+    elif trial.policy.quick:
+        yield Remark("linearity", "not_applicable", "this does not depend on the draw")
+    else:
+        yield from _if_the_gradient_stands("linearity", trial)
+
+
+def in_training(trial: NumericTrial) -> Iterator[Report]:
+    """Check that a gradient does not depend on what training did before, nor on checkpointing."""
+    if reason := training.why_not(trial):
+        yield Remark("training", "not_applicable", reason)
+    else:
+        yield from _if_the_gradient_stands("training", trial)
+
+
+def _if_the_gradient_stands(check: CheckName, trial: NumericTrial) -> Iterator[Report]:
+    """Try a check's variants, unless they would only repeat that the gradient is wrong."""
+    if not trial.has_elements or not trial.gradients_fit(trial.observation):
+        yield Remark(check, "not_applicable", "there is no gradient to compare")
+        return
+    reports = list(check_variants(check, trial, in_addition=True))
+    fails = any(isinstance(report, Finding) for report in reports)
+    if fails and "gradient" not in trial.policy.skip and trial.gradient_verdict.findings:
+        reports = [Remark(check, "skipped", "the gradient is wrong in a plain run already")]
+    yield from reports
 
 
 def layout(trial: NumericTrial) -> Iterator[Report]:

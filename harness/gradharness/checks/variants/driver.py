@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from gradharness.checks.errors import as_finding, blame_rule
+from gradharness.checks.errors import as_finding
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.reference.compare import compare_gradients, compare_outputs, findings
 from gradharness.core.errors import Unsupported
@@ -129,4 +129,4 @@ def _unless_unrepeatable(
     if check != "repeatable" and (reported or in_addition) and trial.rerun_findings:
         excuse = Remark(check, "skipped", "two runs differ even when f is run in the same way")
         return [excuse if reported else replace(excuse, status="note")]
-    return [blame_rule(trial, one) if one.phase == "backward" else one for one in found]
+    return list(found)

@@ -1,12 +1,14 @@
 """Variants that only a hand-written rule can fail: used in part, or used more than once."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from gradharness.backends.protocol import Arrays
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.reference.compare import findings
+from gradharness.checks.reference.nearby_points import larger_examples
 from gradharness.checks.reference.reruns import compare_with_first_run
 from gradharness.checks.reference.tangents import compare_tangents, random_tangents
 from gradharness.checks.variants.driver import Pair, Variant
@@ -14,13 +16,11 @@ from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName
 from gradharness.core.results import Finding
 from gradharness.core.trees import reusing_modules
+from gradharness.oracle.comparison import same_shapes, within
+from gradharness.oracle.thresholds import rounding_rtol
 from gradharness.run.observe import Fetched, RunFailed, values
 from gradharness.run.problem import Function
 from gradharness.run.trial import Trial, renamed
-
-
-class _NoModule(Exception):
-    pass
 
 
 def one_leaf_alone(trial: NumericTrial) -> Iterator[Variant]:
@@ -45,8 +45,8 @@ def called_twice(trial: NumericTrial) -> Iterator[Variant]:
     """Call f on two inputs in one graph. Catches a rule that keeps its state outside the graph."""
     subject, count = trial.problem.subject, len(trial.problem.leaves)
 
-    def run() -> list[Pair]:
-        calls = {"first": trial, "second": trial.second_example}
+    def run(second: Trial) -> list[Pair]:
+        calls = {"first": trial, "second": second}
         both = Function(trial.backend, lambda x: [*subject(x[:count]), *subject(x[count:])])
         leaves = [x for role, call in calls.items() for x in renamed(call.problem.leaves, role)]
         given = [c.observation.cotangents.get(path) for c in calls.values() for path in c.outputs]
@@ -68,7 +68,18 @@ def called_twice(trial: NumericTrial) -> Iterator[Variant]:
         ]
 
     if trial.tries_rules:
-        yield Variant("with f called twice in one graph,", "in a single call it is", run)
+        label, source = "with f called twice in one graph", "in a single call it is"
+        yield Variant(f"{label},", source, lambda: run(trial.second_example))
+        for larger in larger_examples(trial):
+            if _is_repeatable(larger):  # A kernel may have read past an array that was too short.
+                yield Variant(f"{label}, at two sizes,", source, partial(run, larger))
+
+
+def _is_repeatable(example: Trial) -> bool:
+    with suppress(RunFailed):
+        first, again = values(example.observation.gradients), values(example.run().gradients)
+        return same_shapes(again, first) and within(again, first, rounding_rtol(example.epsilon))
+    return False
 
 
 def module_called_twice(trial: NumericTrial) -> Iterator[Variant]:
@@ -79,24 +90,17 @@ def module_called_twice(trial: NumericTrial) -> Iterator[Variant]:
     subject, count = trial.problem.subject, len(trial.problem.leaves)
 
     def first_of_two(arrays: Arrays) -> Arrays:
-        with reusing_modules() as modules:
+        with reusing_modules():
             outputs = subject(arrays[:count])
-            if not modules:
-                raise _NoModule
             subject(arrays[count:])
         return outputs
 
     def run() -> list[Pair]:
         second = renamed(trial.second_example.problem.leaves, "second", grad=False)
-        try:
-            leaves = [*trial.problem.leaves, *second]
-            return [Pair.of(trial, trial.run(leaves=leaves, run_as=first_of_two))]
-        except RunFailed as failure:
-            if isinstance(failure.error, _NoModule):
-                return []
-            raise
+        leaves = [*trial.problem.leaves, *second]
+        return [Pair.of(trial, trial.run(leaves=leaves, run_as=first_of_two))]
 
-    if trial.tries_rules:
+    if trial.tries_rules and trial.modules:
         label = "with the module called again before the backward pass,"
         # A module may refuse, as one that updates its buffers in place does.
         yield Variant(label, "after a single call it is", run, must_not_raise=())
@@ -112,7 +116,8 @@ def second_backward_pass(trial: NumericTrial) -> Iterator[Variant]:
         outputs, gradients = pair.outputs, pair.gradients
         return compare_with_first_run(trial, lambda: trial.precision, outputs, gradients, label)
 
-    if trial.tries_rules:
+    spent = any(w.phase == "backward" and trial.may_write(w) for w in trial.observation.overwritten)
+    if trial.tries_rules and not spent:
         label = "in a second backward pass over one graph"
         # A rule may refuse: whoever tries it is told, so nothing is hidden.
         yield Variant(label, "in the first it was", run, must_not_raise=(), compare=compare)

@@ -1,14 +1,13 @@
-"""Variants of one plain call: undifferentiated, in other layouts, or with a scaled cotangent."""
+"""Variants of one plain call: undifferentiated, or in other layouts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.variants.driver import Pair, Variant, compare_runs
 from gradharness.core.names import CheckName
-from gradharness.core.results import Finding, Remark, Report
-from gradharness.run.cotangents import CONSTANT, ONES, constant
+from gradharness.core.results import Report
+from gradharness.run.cotangents import CONSTANT
 from gradharness.run.layouts import LayoutChange
 from gradharness.run.observe import Fetched, values
 
@@ -62,29 +61,3 @@ def other_layouts(trial: NumericTrial) -> Iterator[Variant]:
     for change in trial.layout_changes:
         if not (written and change.cotangent == "broadcast"):
             yield variant(change)
-
-
-def scaled_cotangent(trial: NumericTrial) -> Iterator[Variant]:
-    """Scale the cotangent of ones that `expect` is for. Catches a rule that ignores it."""
-
-    def run(factor: float) -> list[Pair]:
-        ones = trial.run_with(ONES, eager=True).gradients
-        paths = ones.keys() & trial.policy.expect.grad
-        right = {p: replace(g, value=factor * g.value) for p, g in ones.items() if p in paths}
-        scaled = trial.run(constant(factor), run_as=trial.problem.subject)
-        found = {path: scaled.gradients[path].value for path in right}
-        return [Pair(trial, replace(scaled, gradients=right), values(scaled.outputs), found)]
-
-    def as_note(
-        check: CheckName, _: NumericTrial, variant: Variant, pair: Pair
-    ) -> Iterator[Report]:
-        """A rule may clip its cotangent on purpose, so only the sign has to carry over."""
-        for report in compare_runs(check, trial, variant, pair):
-            if isinstance(report, Finding):
-                reason = f"the gradient of {report.leaf} is not in proportion to the cotangent"
-                yield Remark(check, "note", reason)
-
-    if trial.policy.expect.grad:
-        label, source = "right for a cotangent of ones, but for minus ones", "`expect` implies"
-        yield Variant(label, source, partial(run, -1))
-        yield Variant("for a cotangent of -2,", source, partial(run, -2), compare=as_note)

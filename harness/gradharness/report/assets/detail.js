@@ -130,7 +130,7 @@ function checksOf({ checks, remarks }) {
 function leavesOf({ leaves, findings }) {
   const aspects = ({ device, dtype, shape }) => [device ?? "no device", dtype, `[${shape.join(", ")}]`];
   const blamed = findings.map((finding) => finding.leaf);
-  const row = ({ path, input, gradient }) => {
+  const row = ({ path, input, gradient, verdict }) => {
     const given = aspects(input);
     const compared = (aspect, i) => (aspect === given[i] ? `${aspect} ` : [el("mark", {}, `≠ ${aspect}`), " "]);
     return el(
@@ -139,9 +139,10 @@ function leavesOf({ leaves, findings }) {
       el("td", {}, blamed.includes(path) ? el("mark", {}, path) : path),
       el("td", {}, given.join(" ")),
       el("td", {}, gradient ? aspects(gradient).map(compared) : "none"),
+      el("td", {}, verdict && verdict !== "right" ? el("mark", {}, verdict) : (verdict ?? "")),
     );
   };
-  return section("Leaves", table(["leaf", "input", "gradient"], leaves.map(row)));
+  return section("Leaves", table(["leaf", "input", "gradient", "numbers"], leaves.map(row)));
 }
 
 function fuzzOf(fuzz) {

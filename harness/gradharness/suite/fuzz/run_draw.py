@@ -38,12 +38,18 @@ _NUDGE = 1e-10  # relative
 
 
 def run_draw(
-    builder: ProblemBuilder, variant: Case, only: Collection[CheckName] = PER_DRAW
+    builder: ProblemBuilder,
+    variant: Case,
+    only: Collection[CheckName] = PER_DRAW,
+    *,
+    final: bool = False,
 ) -> Result:
+    """Run one draw. Only for the `final` one is a culprit worth the search."""
     backend = builder.backend
     try:
         problem = builder.problem(variant, scalable=False)
-        result = run(replace(problem, policy=problem.policy.for_fuzzing()), only)
+        policy = replace(problem.policy.for_fuzzing(), names_culprit=final)
+        result = run(replace(problem, policy=policy), only)
     except HarnessError as error:  # If it were raised to Hypothesis, that would shrink it.
         return error_result(backend.name, backend.device, str(error), None, "harness")
     except CaseError as error:

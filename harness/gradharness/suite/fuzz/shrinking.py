@@ -53,7 +53,7 @@ class Shrinker:
         builder, case, smallest = self._builder, self._space.variant(draw), self._shrunk(draw)
         notes = ["shrinking was cut short"] if self._exhausted else []
         # Shrinking ran only one check, and a flaky failure may not come back.
-        if self._is_same_failure(again := run_draw(builder, smallest)):
+        if self._is_same_failure(again := run_draw(builder, smallest, final=True)):
             case, result = smallest, again
         text = _standalone(case, builder.backend.name, builder.seed, self._check)
         if not self._fails_by_itself(text):

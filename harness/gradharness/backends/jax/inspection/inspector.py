@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 
-from gradharness.backends.inspection import Inspector, Keep, Part, Stop
+from gradharness.backends.inspection import Draws, Inspector, Keep, Part, Stop
 from gradharness.backends.jax.devices import pair_for
 from gradharness.backends.jax.inspection import parts, stops, widening
+from gradharness.backends.jax.jaxprs import walk
 from gradharness.backends.jax.staging.tracing import faithful_trace
 from gradharness.backends.protocol import Arrays, FlatFunction
+from gradharness.core.names import Place
 from gradharness.core.source_lines import is_users
+from gradharness.core.trees import Array
 
 
 class JaxInspector(Inspector):
@@ -31,6 +34,13 @@ class JaxInspector(Inspector):
         self, f: FlatFunction, origin: Arrays, varying: Sequence[bool], held: Collection[Stop]
     ) -> FlatFunction:
         return stops.holding(f, origin, varying, held)
+
+    def draws(self, f: FlatFunction, primals: Arrays) -> Draws:
+        jaxpr = self._trace(f, primals)
+        steps = [] if jaxpr is None else list(walk(jaxpr))
+        widths = [step.equation.params["bit_width"] for step in steps if step.name == "random_bits"]
+        has_gamma = any(step.name == "random_gamma" for step in steps)
+        return Draws(min(widths, default=32) < 32, "jax.random.gamma" if has_gamma else None)
 
     def steps(self, f: FlatFunction, primals: Arrays) -> list[Part]:
         jaxpr = self._trace(f, primals)
@@ -57,6 +67,9 @@ class JaxInspector(Inspector):
 
     def tap(self, arrays: Arrays, keep: Keep) -> Arrays:
         return parts.tap(arrays, keep)
+
+    def place_of(self, recorded: Array) -> Place:
+        return "device"  # A callback gets every array on the host.
 
     def is_module(self, value: object) -> bool:
         ours = not is_users(type(value).__module__)

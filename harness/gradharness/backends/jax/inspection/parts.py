@@ -100,6 +100,11 @@ def _evaluate(closed: Any, given: list[tuple[Any, bool]], parts: list[Part]) -> 
 
 
 def _apply(equation: Any, *args: Any) -> list[Any]:
+    pairs = zip(equation.invars, args, strict=True)
+    if any(jax.extend.core.jaxprs_in_params(equation.params)) and any(
+        v.aval.dtype != x.dtype for v, x in pairs
+    ):
+        raise TypeError("the operation was traced for other dtypes")
     invars = [jax.extend.core.Var(var.aval) for var in equation.invars]
     alone = equation.replace(invars=invars)
     jaxpr = jax.extend.core.Jaxpr([], invars, alone.outvars, [alone], alone.effects)

@@ -11,7 +11,7 @@ import torch
 
 from gradharness.backends.protocol import Canary
 from gradharness.backends.torch import _private, hooks, sim
-from gradharness.backends.torch.hooks import elements, kernels, origins, rules
+from gradharness.backends.torch.hooks import elements, kernels, origins, rules, waits
 from gradharness.backends.torch.sim.lazy.questions import within_lazy
 from gradharness.core.errors import Unsupported
 from gradharness.core.trees import Array
@@ -27,7 +27,7 @@ def canaries(device: Any) -> Iterator[Canary]:
     if device.type != "cpu":
         yield _canary("single elements", _elements(device))
         yield _canary("reads and copies", _reads(device))
-    if device.type != "cpu" and torch.cuda.is_available():
+    if device.type != "cpu" and waits.are_possible():
         yield _canary("synchronize()", _waits())
     if device.type == "lazy":
         yield _canary("questions about the device", _questions(device))

@@ -16,7 +16,7 @@ from gradharness.core.source_lines import site_among
 from gradharness.core.trees import Array
 from gradharness.hooking.cpython import Function, Interception, clear_sequence_slots
 from gradharness.hooking.patching import patched, required
-from gradharness.hooking.recorder import record
+from gradharness.hooking.recorder import record, report_element_on_host
 from gradharness.hooking.scalar_index import is_integer, selects_one_element
 
 Report: TypeAlias = Callable[[str], None]
@@ -81,6 +81,8 @@ def _reading(method: Function) -> Function:
         result = method(tensor, index)
         if _is_one_element(tensor, index):
             _report("indexing")
+        elif _is_number_on_host(tensor, index):
+            report_element_on_host()
         return result
 
     return getitem
@@ -96,6 +98,8 @@ def _writing(method: Function) -> Function:
         method(tensor, index, value)
         if _is_one_element(tensor, index):
             _report("assignment by index")
+        elif _is_number_on_host(tensor, index):
+            report_element_on_host()
 
     return setitem
 
@@ -155,6 +159,11 @@ def _holds_elements(tensor: Array) -> bool:
 
 def _is_one_element(tensor: Array, index: Any) -> bool:
     return selects_one_element(index, tensor.ndim) and _holds_elements(tensor)
+
+
+def _is_number_on_host(tensor: Array, index: Any) -> bool:
+    """Integers are left out: sizes and lengths belong on the host."""
+    return tensor.is_cpu and tensor.is_floating_point() and selects_one_element(index, tensor.ndim)
 
 
 def _report(operation: str) -> None:

@@ -85,9 +85,12 @@ def _rule_of(node: Any) -> _Rule | None:
     method = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
     if (site := _site_of(getattr(function, method))) is None:
         return None
-    names = positional_names(function.forward)
+    return _Rule(f"{function.__name__}.{method}", site, argument_names(function))
+
+
+def argument_names(function: Any) -> list[str]:
     takes_ctx = function.setup_context is torch.autograd.Function.setup_context
-    return _Rule(f"{function.__name__}.{method}", site, names[takes_ctx:])
+    return positional_names(function.forward)[takes_ctx:]
 
 
 def name_of_rule(function: Any) -> str | None:
@@ -139,6 +142,10 @@ def _inspect(rule: _Rule, node: Any, returned: tuple[Any, ...]) -> None:
         if isinstance(g, torch.Tensor):
             # Mixed precision relies on the engine's cast.
             found = replace(describe(g), dtype=expected.dtype) if autocast else describe(g)
+            if _is_broadcast(found.shape, of=expected.shape):
+                note = f"{rule.name} returns {found} for {name}, which torch sums to {expected}"
+                recorder.report_rule(Remark("shape", "note", note))
+                found = replace(found, shape=expected.shape)
             inspect_cotangent(rule.name, name, expected, found, site)
             continue
         if isinstance(g, np.ndarray):
@@ -146,6 +153,11 @@ def _inspect(rule: _Rule, node: Any, returned: tuple[Any, ...]) -> None:
             inspect_cotangent(rule.name, name, expected, found, site)
         message = f"{rule.name} returns a {type(g).__name__} for {name}, which is a tensor"
         recorder.report_rule(finding("structure", "backward", message, site, leaf=name))
+
+
+def _is_broadcast(shape: tuple[int, ...], *, of: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(of), reversed(shape), strict=False)
+    return shape != of and len(shape) >= len(of) and all(n in (1, m) for n, m in pairs)
 
 
 def _site_of(backward: Function | None) -> Site | None:
@@ -163,14 +175,15 @@ def watching_cpp_rules(outputs: Arrays) -> Iterator[None]:
     What such a rule returns is not checked: the engine casts and sums it before any hook runs.
     """
     with ExitStack() as stack:
-        for node in _nodes(outputs) if recorder.listeners() or collects_rule_writes() else ():
+        watched = outputs if recorder.listeners() or collects_rule_writes() else ()
+        for node in nodes_behind([output.grad_fn for output in watched]):
             if function := _CPP_NODE.search(node.name()):
                 stack.enter_context(_hooked(node, f"{function[1]}::backward"))
         yield
 
 
-def _nodes(outputs: Arrays) -> Iterator[Any]:
-    seen, waiting = set(), [output.grad_fn for output in outputs]
+def nodes_behind(roots: list[Any]) -> Iterator[Any]:
+    seen, waiting = set(), roots.copy()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)

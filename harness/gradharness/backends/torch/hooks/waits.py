@@ -15,8 +15,12 @@ from gradharness.hooking.patching import patched
 from gradharness.hooking.recorder import quiet, record_wait
 
 
+def are_possible() -> bool:
+    return bool(torch.cuda.is_available())
+
+
 def patches() -> Iterator[AbstractContextManager[None]]:
-    if not torch.cuda.is_available():
+    if not are_possible():
         return
     for name in _private.SYNCHRONIZERS:
         yield patched(_private.BINDINGS, name, _waiting)

@@ -6,11 +6,16 @@ from typing import Any
 
 import torch
 
-from gradharness.backends.inspection import Inspector, Keep, Part, Stop
+from gradharness.backends.inspection import Draws, Inspector, Keep, Part, Stop
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
-from gradharness.backends.torch.hooks.rules import name_of_rule
+from gradharness.backends.torch.hooks.rules import argument_names, name_of_rule, nodes_behind
 from gradharness.backends.torch.inspection import functions, steps, stops
 from gradharness.backends.torch.inspection.widening import Widening
+
+_IMPLICIT_SAMPLERS = {
+    "StandardGammaBackward0": "Gamma.rsample",
+    "_DirichletBackward": "Dirichlet.rsample",
+}
 
 
 def create(backend: Backend) -> Inspector:
@@ -29,13 +34,21 @@ class _TorchInspector(Inspector):
     ) -> FlatFunction:
         return stops.holding(f, origin, varying, held)
 
+    def draws(self, f: FlatFunction, primals: Arrays) -> Draws:
+        names = (
+            node.name()
+            for node in nodes_behind([y.grad_fn for y in self.backend.vjp(f, primals)[0]])
+        )
+        return Draws(implicit=next(filter(None, map(_IMPLICIT_SAMPLERS.get, names)), None))
+
     def steps(self, f: FlatFunction, primals: Arrays) -> list[Part]:
         return steps.steps_in(lambda: self.backend.vjp(f, primals), self.backend)
 
     def recording_native_rules(self, parts: list[Part]) -> AbstractContextManager[object]:
         def record(call: functions.ForwardCall) -> Any:
             if name := name_of_rule(call.function):
-                self.recorded(name, call.function.apply, call.args, {}, parts)
+                names = argument_names(call.function)
+                self.recorded(name, call.function.apply, names, call.args, {}, parts)
             return call.run(*call.args)
 
         return functions.intercepted(record)
