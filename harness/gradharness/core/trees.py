@@ -33,6 +33,7 @@ class Node:
     rebuild: Callable[[Sequence[Any]], Any]  # from new children, in the same order
     state: Collection[Hashable] = ()  # keys that are not differentiated, and that f may update
     is_module: bool = False  # It may store state on itself, so every run needs its own copy.
+    always_rebuilt: bool = False  # even with no array inside, as JAX does with its pytrees
 
 
 class TreeAdapter(Protocol):
@@ -116,7 +117,7 @@ def flatten(tree: Any, adapter: TreeAdapter, path: str = "") -> Flat:
                 walk(child, child_path(path, key), is_state or key in node.state)
                 for key, child in node.children.items()
             ]
-            if len(arrays) + len(modules) > before:
+            if len(arrays) + len(modules) > before or node.always_rebuilt:
                 del skipped[id(value)]
                 return lambda new: _rebuilt(node, [build(new) for build in builders])
         return lambda _: value

@@ -26,7 +26,8 @@ class Containers:
         children = {_readable(path[0]): child for path, child in pairs}
         if len(children) < len(pairs):
             children = {index: child for index, (_, child) in enumerate(pairs)}
-        return Node(children, structure.unflatten)
+        # Flax NNX ties each part of a module to the trace in which that part was rebuilt.
+        return Node(children, structure.unflatten, always_rebuilt=True)
 
 
 def is_key(value: object) -> bool:

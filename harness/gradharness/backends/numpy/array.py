@@ -1,5 +1,6 @@
 """The array of the simulated device: a NumPy array behind the interface of `cupy.ndarray`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,10 @@ def _view_property(name: str) -> property:
         getattr(self, name)[...] = values
 
     return property(lambda self: SimArray(getattr(self._values, name)), write)
+
+
+# SciPy converts here for a library that it does not know. For CuPy it has kernels.
+_SCIPY_FALLBACK = "scipy.special._support_alternative_backends"
 
 
 class SimArray(Operators):
@@ -144,6 +149,8 @@ class SimArray(Operators):
         return namespace_of(LIBRARY_OF[SimArray])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") == _SCIPY_FALLBACK:
+            return np.array(self._values, dtype)
         raise TypeError(
             "Implicit conversion to a NumPy array is not allowed: this array is on the "
             "simulated device. Use to_host(x) to copy it across on purpose"

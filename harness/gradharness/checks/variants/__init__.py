@@ -1,7 +1,9 @@
 """Other ways to run f, none of which may change its result. To add one, add it to the table."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.variants import (
@@ -18,8 +20,10 @@ from gradharness.checks.variants.driver import Variant, try_variants
 from gradharness.core.names import CheckName
 from gradharness.core.results import Finding, Remark, Report
 
-# By the check that reports them. Each function yields the variants that apply to a trial.
-VARIANTS: dict[CheckName, list[Callable[[NumericTrial], Iterable[Variant]]]] = {
+MakeVariants: TypeAlias = Callable[[NumericTrial], Iterable[Variant]]  # those that apply to a trial
+
+# By the check that reports them.
+VARIANTS: dict[CheckName, list[MakeVariants]] = {
     "value": [same_call.undifferentiated],
     "gradient": [
         scaled_cotangents.negated,
@@ -47,7 +51,16 @@ def check_variants(
 ) -> Iterator[Report]:
     """Try a check's variants, as the whole check or `in_addition` to what it has verified."""
     trial.require_finished()
-    variants = chain.from_iterable(applicable(trial) for applicable in VARIANTS[check])
+
+    def in_float64(make: MakeVariants, label: str) -> Variant | None:
+        wide = trial.cached("in float64", lambda: trial.at(trial.float64_leaves))
+        return next((v for one in make(wide) for v in (one, *one.parts) if v.label == label), None)
+
+    def paired(make: MakeVariants, variant: Variant) -> Variant:
+        parts = [paired(make, part) for part in variant.parts]
+        return replace(variant, parts=parts, in_float64=partial(in_float64, make, variant.label))
+
+    variants = (paired(make, variant) for make in VARIANTS[check] for variant in make(trial))
     return try_variants(check, trial, variants, in_addition=in_addition)
 
 

@@ -1,8 +1,11 @@
 """Running a variant and comparing it with the plain run."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from gradharness.checks.errors import as_finding
 from gradharness.checks.numeric_trial import NumericTrial
@@ -11,9 +14,9 @@ from gradharness.core.errors import Unsupported
 from gradharness.core.findings import introduced
 from gradharness.core.names import OPT_IN, CheckName, Phase
 from gradharness.core.results import Finding, Remark, Report
-from gradharness.oracle.comparison import identical, same_shapes, within
-from gradharness.oracle.rounding import Values
-from gradharness.oracle.thresholds import FLOAT64_RTOL
+from gradharness.oracle.comparison import Mismatch, identical, same_shapes, within
+from gradharness.oracle.rounding import Values, magnitude
+from gradharness.oracle.thresholds import DIGITS_LOST, FLOAT64_RTOL, VANISHING, gross_rtol
 from gradharness.run.observe import Observation, RunFailed, values
 from gradharness.run.trial import Trial
 
@@ -60,10 +63,32 @@ def compare_runs(
         wrong = compare_gradients(
             example, trial.precision, gradients, right, plain.cotangents, exact, forward=forward
         ).mismatches
+        if wrong and _is_only_rounding(wrong, right, trial, variant):
+            return
         if wrong and example.has_zero_inputs and example.is_random:
             yield other_numbers
         else:
             yield from findings(trial, check, "backward", wrong, f"{label} the gradient of", source)
+
+
+def _is_only_rounding(
+    wrong: Sequence[Mismatch], right: Values, trial: NumericTrial, variant: "Variant"
+) -> bool:
+    """Return whether a slight difference vanishes in float64, as that of another kernel does."""
+    errors = {m.path: magnitude(m.found - m.right).max() for m in wrong}
+    largest = max(magnitude(gradient).max(initial=0) for gradient in right.values())
+    slight = max(errors.values()) <= max(DIGITS_LOST, 3 * gross_rtol(trial.epsilon)) * largest
+    if not slight or not all(np.isfinite(m.found).all() for m in wrong) or trial.is_float64:
+        return False
+    with suppress(RunFailed, Unsupported):
+        if trial.is_exact_in_float64 and (wide := variant.in_float64()) and (pairs := wide.run()):
+            return all(
+                magnitude(pair.gradients[path] - pair.plain.gradients[path].value).max()
+                <= VANISHING * error
+                for pair in pairs
+                for path, error in errors.items()
+            )
+    return False
 
 
 @dataclass(frozen=True)
@@ -77,6 +102,7 @@ class Variant:
     must_not_raise: tuple[Phase, ...] = ("forward", "backward")
     compare: Callable[[CheckName, NumericTrial, "Variant", Pair], Iterable[Report]] = compare_runs
     parts: Sequence["Variant"] = ()  # tried if this one does not pass, to narrow down the cause
+    in_float64: Callable[[], "Variant | None"] = lambda: None  # the same, on widened inputs
 
 
 def try_variants(

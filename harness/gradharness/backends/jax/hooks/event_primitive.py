@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from gradharness.backends.jax import _private
 from gradharness.backends.jax.devices import concrete
-from gradharness.backends.jax.hooks.fused_reads import fused
+from gradharness.backends.jax.hooks.fused_reads import fused, innermost_loop
 from gradharness.backends.jax.jaxprs import Step, walk
 from gradharness.backends.jax.stack_frames import current_phase, in_pallas_kernel, is_backward
 from gradharness.core.names import GuardName
@@ -25,6 +25,7 @@ from gradharness.core.results import Finding, Remark
 from gradharness.core.source_lines import Site
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import record, report_rule, report_rule_site
+from gradharness.hooking.scalar_index import COMPUTED
 
 PERMIT = "gradharness.allow_scalar"  # the name scope of what is traced inside `allow_scalar`
 CALLBACKS = {
@@ -125,8 +126,11 @@ def _with_fused_reads_as_notes(
     reads = [(s, p.origin, p.site) for s, p in steps if isinstance(p, PendingEvent) and p.origin]
     notes = {id(step) for step, _, _ in compress(reads, fused(reads))}
     for step, pending in steps:
-        is_note = isinstance(pending, PendingEvent) and id(step) in notes
-        yield step, replace(pending, note=True) if is_note else pending  # type: ignore[type-var]
+        if isinstance(pending, PendingEvent) and id(step) in notes:
+            # A compiled loop repeats its reads by itself, which is no sign of a walk.
+            suffix = COMPUTED if innermost_loop(step) else ""
+            pending = replace(pending, note=True, operation=pending.operation.removesuffix(suffix))
+        yield step, pending
 
 
 def _pending_at(step: Step) -> Pending | None:

@@ -36,8 +36,9 @@ class JaxInspector(Inspector):
         return stops.holding(f, origin, varying, held)
 
     def draws(self, f: FlatFunction, primals: Arrays) -> Draws:
-        jaxpr = self._trace(f, primals)
-        steps = [] if jaxpr is None else list(walk(jaxpr))
+        steps = []
+        with suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            steps = list(walk(jax.make_jaxpr(lambda arrays: list(f(arrays)))(list(primals))))
         widths = [step.equation.params["bit_width"] for step in steps if step.name == "random_bits"]
         has_gamma = any(step.name == "random_gamma" for step in steps)
         return Draws(min(widths, default=32) < 32, "jax.random.gamma" if has_gamma else None)

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from gradharness.backends.inspection import Keep, Part
 from gradharness.backends.jax._private import Call, hooked
 from gradharness.backends.jax.hooks.rules import is_hand_written
-from gradharness.backends.jax.jaxprs import walk
+from gradharness.backends.jax.jaxprs import bodies, walk
 from gradharness.backends.jax.stack_frames import site_of
 from gradharness.backends.protocol import Arrays
 from gradharness.hooking.rule_calls import RuleCall, make_call
@@ -101,9 +101,7 @@ def _evaluate(closed: Any, given: list[tuple[Any, bool]], parts: list[Part]) -> 
 
 def _apply(equation: Any, *args: Any) -> list[Any]:
     pairs = zip(equation.invars, args, strict=True)
-    if any(jax.extend.core.jaxprs_in_params(equation.params)) and any(
-        v.aval.dtype != x.dtype for v, x in pairs
-    ):
+    if bodies(equation) and any(v.aval.dtype != x.dtype for v, x in pairs):
         raise TypeError("the operation was traced for other dtypes")
     invars = [jax.extend.core.Var(var.aval) for var in equation.invars]
     alone = equation.replace(invars=invars)

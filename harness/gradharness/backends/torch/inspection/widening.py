@@ -28,6 +28,9 @@ class Widening(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, f: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if not kwargs and f not in _CASTS and _NARROW.keys().isdisjoint(map(_dtype_in, args)):
+            result = f(*args)  # Most calls meet nothing narrow.
+            return result if f is torch.Tensor.view else _tensor(result)
         kwargs, first = kwargs or {}, args[0] if args else None
         name = getattr(f, "__name__", "")
         in_place = name in _KEEP_FIRST or (name.endswith("_") and not name.endswith("__"))
@@ -40,6 +43,12 @@ class Widening(TorchFunctionMode):  # type: ignore[misc]
             args, kwargs = map(convert, args), {k: convert(v) for k, v in kwargs.items()}
         result = f(*args, **kwargs)
         return result if f is torch.Tensor.view else _tensor(result)
+
+
+def _dtype_in(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    return value if type(value) is torch.dtype else None
 
 
 def _is_narrow(value: Any) -> bool:
