@@ -10,6 +10,7 @@ after one layer, while right rules follow two others.
 import argparse
 import functools
 import multiprocessing
+import os
 import resource
 import statistics
 import time
@@ -228,6 +229,8 @@ def measure(trial, device):
 
 def run(trials, jobs, device):
     """Yield each trial with its measurements, and print those that are not as they should be."""
+    if jobs > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     context = multiprocessing.get_context("spawn")
     large = trials[0][0] in LARGE  # Peak memory is a process's own.
     with ProcessPoolExecutor(jobs, context, max_tasks_per_child=1 if large else None) as pool:

@@ -39,9 +39,10 @@ code: |
 
       @staticmethod
       def backward(ctx, g):
-          n, gradients = len(g), [torch.zeros_like(x) for x in ctx.saved_tensors]
+          saved = ctx.saved_tensors
+          n, gradients = len(g), [torch.zeros_like(x) for x in saved]
           launch = both_gradients[lambda tiles: (triton.cdiv(n, tiles["TILE_A"]),)]
-          launch(g.contiguous(), *ctx.saved_tensors, *gradients, n)
+          launch(g.contiguous(), *saved, *gradients, n)
           return tuple(gradients)
 
   f = Product.apply

@@ -92,6 +92,8 @@ matrix:
            reason: eigenvectors have no derivative by default}
         - {backend: torch, versions: "<=2.16.0", check: second_order,
            reason: reverse over forward mode raises}
+        - {backend: torch, versions: "<=2.14.1", check: linearity, match: up to multiplication,
+           reason: its test of the eigenvectors' phase has an absolute tolerance that a scaled loss exceeds}
         - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
            reason: a column-major input is overwritten}
     eigvals:

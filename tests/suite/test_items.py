@@ -240,3 +240,20 @@ def test_a_real_package_is_no_typo_of_another():
     names = [*names.split(), "flash_attn_2", "flash_attn_3", "triton", "chex", "einx", "einops"]
     confused = [(word, name) for word, name in permutations(names, 2) if _is_typo(word, name)]
     assert confused == []
+
+
+def test_a_bug_that_needs_an_edge_size_is_caught_on_a_draw(result_of):
+    text = (
+        case("c")
+        + """
+bugs:
+  single:
+    caught_by: error
+    match: one element
+    code: |
+      def f(x):
+          assert x.shape[0] > 1, "one element"
+          return x * x
+"""
+    )
+    assert result_of(text, "bug").outcome == "passed"

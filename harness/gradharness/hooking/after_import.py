@@ -9,7 +9,7 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:
-    """Call `action` as soon as this top-level package is imported, or now if it has been."""
+    """Call `action` as soon as this module is imported, or now if it has been."""
     if sys.modules.get(name) is not None:
         action()
     else:

@@ -93,6 +93,8 @@ class LocalFunction:
             best.kinked[on_kink] = True
             best.error_bar[on_kink] = KINK_MARGIN * estimate.kink[on_kink]
             active, was_steady = active & ~kinked, estimate.steady
+            if not active.any():
+                break
 
         # Tiny steps can be lost to rounding and give a false slope, usually 0. If longer steps
         # clearly disagree, use them.

@@ -26,6 +26,7 @@ from gradharness.oracle.thresholds import (
 
 _ROUNDS = 4
 _MOST_LEAVES_APART = 8  # On a kink, so few leaves are also verified one by one.
+_MOST_LEAVES_GIVEN_UP = 3  # By then there can be no pass, and each further one costs as much.
 _SHORTEST_QUICK_STEP, _LONGEST_QUICK_STEP = 2.0**-22, 2.0**-14
 _SHORTER = 16  # the ratio of one step to the next, among kinks
 _OBVIOUS = 100  # An error of this many error bars needs no better measurement.
@@ -136,8 +137,8 @@ def _small_leaves(
         or np.array_equal(f.at(random_direction(later.rng, leaves.scale_of(zeros)), 1 / 4), f.y)
     ):
         leaves.close(zeros)
-    groups = [[path for path in leaves.paths if path not in zeros]]
-    while groups:
+    groups, given_up = [[path for path in leaves.paths if path not in zeros]], 0
+    while groups and given_up < _MOST_LEAVES_GIVEN_UP:
         if not (group := groups.pop()):
             continue
         scale = leaves.scale_of(group)
@@ -152,6 +153,7 @@ def _small_leaves(
         elif left:
             yield (verdict := replace(round_, thorough=True).judge(scale))
             leaves.close_those_resolved_by(verdict)
+            given_up += left[0] in leaves.paths
 
 
 def _widest_error_bar(claim: Claim) -> float:

@@ -277,3 +277,18 @@ def test_what_the_interpreter_cannot_do_is_unsupported(put, device):
             applied(put, body, randn(4), randn(4))
     with pytest.raises(Unsupported, match="waits for a later one"):
         wait_for_last[(2,)](put(torch.zeros(1).int()))
+
+
+@triton.jit
+def over_several_lines(out):
+    a_name_that_is_longer_than_the_last_line = tl.full(
+        (1,),
+        3.0,
+        tl.float32,
+    )
+    tl.store(out + tl.arange(0, 1), a_name_that_is_longer_than_the_last_line)
+
+
+def test_a_call_may_end_left_of_where_it_starts(put):
+    over_several_lines[(1,)](out := put(torch.zeros(1)))
+    assert out.item() == 3

@@ -38,6 +38,7 @@ _PATHS = {
 
 # Names that are compared with those of stack frames, types and closures.
 PALLAS, API_WRAPPER = "jax._src.pallas", "jax._src.traceback_util"
+PALLAS_CALL, CALLBACK_LOGGER = f"{PALLAS}.pallas_call", "jax._src.callback"
 INDEXING_MODULES = {
     f"jax._src.{name}" for name in ("array", "core", "numpy.array_methods", "numpy.indexing")
 }
@@ -57,6 +58,7 @@ TOO_FEW_DEVICES = re.compile(  # from `make_mesh`, and from `pmap` when it has o
     r"product of mesh_shape \(([0-9, ]+)\)|to squeeze out .* shape=\(([0-9]+),.*dimensions=\(0,\)"
 )
 NO_FORWARD_MODE = re.compile(r"forward-mode autodiff \(jvp\) to a custom_vjp")
+OUT_OF_BOUNDS = re.compile("Out-of-bounds .*")  # from the interpreter of Pallas
 UNKNOWN_OPTION = re.compile(r"compile option: '(\w+)'")
 
 # Older releases are only bisected, on "cpu", with no hooks and no staging.

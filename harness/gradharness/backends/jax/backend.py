@@ -139,6 +139,13 @@ class JaxBackend(Containers, Backend):
         with jax.disable_jit(), jax.debug_infs(True):
             yield
 
+    def filling_new_memory(self) -> AbstractContextManager[object]:
+        if not _private.IS_SUPPORTED:
+            return contextlib.nullcontext()
+        from gradharness.backends.jax import pallas
+
+        return pallas.checking_memory()
+
     def hooks(self) -> AbstractContextManager[None]:
         from gradharness.backends.jax.hooks import installed
 

@@ -28,13 +28,15 @@ def evaluating(pair: DevicePair, *, wide: bool) -> Iterator[None]:
         if not watched:  # The user's transfer guard holds in the watched run; the others are ours.
             stack.enter_context(jax.transfer_guard("allow"))
         if _private.IS_SUPPORTED:
-            from gradharness.backends.jax import own_copies, rng_under_x64
+            from gradharness.backends.jax import own_copies, pallas, rng_under_x64
             from gradharness.backends.jax.hooks import rules
             from gradharness.backends.jax.staging import compiling
 
             stack.enter_context(compiling.quickly(retrace=retrace))
             stack.enter_context(rules.hooks)
             stack.enter_context(own_copies.zeros_allowed)
+            if pair.device != "cuda":
+                stack.enter_context(pallas.interpreted())
             if wide and not jax.config.jax_enable_x64:
                 stack.enter_context(rng_under_x64.as_in_32_bits())
         elif retrace:

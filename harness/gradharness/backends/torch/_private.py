@@ -46,6 +46,8 @@ HigherOrderOperator = _bind("_ops.HigherOrderOperator")
 is_python_defined = _attribute("_defined_in_python")
 OPS_MODULE, OPERATOR_CALLABLE = _bind("_ops").__name__, "_op"
 
+grouped_mm = getattr(torch, "_grouped_mm", None)  # Releases that are only bisected lack it.
+
 # Tensors, storages and modules
 StorageBase = _bind("_C.StorageBase")
 is_zero_tensor = _bind("Tensor._is_zerotensor")

@@ -322,6 +322,14 @@ class _Examiner:
             wrong.append(mismatch)
             if not (rest := rest.without(mismatch.path)).scale.any():
                 break
+            if is_model and rest.is_plainly_wrong(verdict.claim):
+                found = gradient_findings(self.differences, run, wrong, "finite differences give")
+                return self._result(
+                    [
+                        *found,
+                        self.trial.finding("gradient", "backward", "other leaves are wrong too"),
+                    ]
+                )
             verdict = rest.verify_claim(verdict.claim)
         if not wrong:
             return self._result([slope_finding(self.differences, run, verdict)])

@@ -29,6 +29,7 @@ from gradharness.oracle.thresholds import (
     FIRST_LOOK_RTOL,
     FLOAT64,
     FLOAT64_RTOL,
+    WIDENED_RTOL,
     WIDEST_ERROR_BAR,
 )
 from gradharness.oracle.verify import Verdict, verify
@@ -147,7 +148,16 @@ class FiniteDifferences:
 
     def relative_error(self, cotangents: Mapping[str, Leaf], gradients: Values) -> float:
         """Return a gradient's error along one direction, at a step that crosses few kinks."""
-        claim = self.claim(cotangents, gradients, 0.0)
+        return self._relative_error(self.claim(cotangents, gradients, 0.0))
+
+    def is_plainly_wrong(self, claim: Claim) -> bool:
+        """Return whether two directions show an error, without a search for its element."""
+        limit = max(10 * claim.rtol, WIDENED_RTOL * 10)
+        return self.f.is_float64 and all(
+            limit < self._relative_error(claim) < np.inf for _ in range(2)
+        )
+
+    def _relative_error(self, claim: Claim) -> float:
         direction = random_direction(self._rng, self.scale)
         if self.f.is_float64:
             measured = claim.measured(direction, _SHORT_STEP)

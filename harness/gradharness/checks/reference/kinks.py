@@ -8,6 +8,7 @@ from gradharness.checks.reference.choice import Reference
 from gradharness.checks.reference.nearby_points import nearby_distance
 from gradharness.core.results import Finding
 from gradharness.oracle.coordinates import Coordinates, Stream, Vector, only
+from gradharness.oracle.survey import is_cheap
 from gradharness.oracle.thresholds import KINK_STEEPNESS, WIDEST_ERROR_BAR, rounding_rtol
 from gradharness.oracle.wording import element
 from gradharness.run.cotangents import ONES
@@ -65,7 +66,7 @@ def _fault(trial: Trial, space: Coordinates, distance: float) -> tuple[int, str]
         )
 
     excess = np.maximum(here - sides.max(0, initial=0), sides.min(0, initial=0) - here)
-    for at in map(int, np.argsort(-excess)[:_ELEMENTS_TRIED_ALONE]):
+    for at in map(int, np.argsort(-excess)[: _ELEMENTS_TRIED_ALONE if is_cheap(move) else 1]):
         if not excess[at] > rounding:
             break
         left, right, error_bar = _one_sided(gradient_after, move, at)

@@ -1,13 +1,14 @@
 """Other inputs for the same problem: just beside the given one, or clearly different from it."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
 from gradharness.checks.reference.choice import Reference
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
+from gradharness.hooking.launches import Launches, launching
 from gradharness.oracle.comparison import all_finite, same_shapes
 from gradharness.oracle.coordinates import Coordinates, Stream, random_direction
 from gradharness.run.observe import RunFailed, values
@@ -49,7 +50,9 @@ def dissimilar_example(reference: Reference) -> Trial:
     ]
     every_leaf = [_with_other_constants(leaf, reference.trial) for leaf in flipped]
     for leaves in (every_leaf, flipped):
-        if (found := _if_defined(other, leaves)) and same_shapes(found.outputs, other.outputs):
+        if (found := _if_defined(reference.trial, leaves)) and same_shapes(
+            found.outputs, other.outputs
+        ):
             return found
     return other
 
@@ -79,8 +82,14 @@ def larger_examples(trial: Trial) -> Iterator[Trial]:
 
 
 def _if_defined(trial: Trial, leaves: list[Leaf]) -> Trial | None:
+    has_kernels = bool(trial.recorder.kernels)
     with suppress(RunFailed, Unsupported):
-        other = trial.at(leaves, 1)
+        # A kernel takes any sizes and indices, and reads past its arrays if they do not fit.
+        with launching(Launches(check_memory=True)) if has_kernels else nullcontext() as launches:
+            other = trial.at(leaves, 1)
+        if launches and launches.faults:
+            return None
+        other = trial.at(leaves, 1) if has_kernels else other
         if all_finite(other.outputs) and all_finite(values(other.observation.gradients)):
             return other if other.gradients_fit(other.observation) else None
     return None

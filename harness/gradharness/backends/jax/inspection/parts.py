@@ -89,7 +89,10 @@ def _evaluate(closed: Any, given: list[tuple[Any, bool]], parts: list[Part]) -> 
         if name == "jit" and any(step.site for step in walk(equation.params["jaxpr"])):
             results = _evaluate(equation.params["jaxpr"], inputs, parts)  # the user's own
         else:
-            f, args = functools.partial(_apply, equation), [jnp.asarray(x) for x, _ in inputs]
+            f, args = (
+                functools.partial(_apply, equation, closed.jaxpr.debug_info),
+                [jnp.asarray(x) for x, _ in inputs],
+            )
             varying = [x for x, (_, varies) in zip(args, inputs, strict=True) if varies]
             results = [(y, bool(varying) and _is_inexact(y)) for y in f(*args)]
             if any(varies for _, varies in results) and name != "stop_gradient":
@@ -99,13 +102,15 @@ def _evaluate(closed: Any, given: list[tuple[Any, bool]], parts: list[Part]) -> 
     return list(map(read, closed.jaxpr.outvars))
 
 
-def _apply(equation: Any, *args: Any) -> list[Any]:
+def _apply(equation: Any, debug_info: Any, *args: Any) -> list[Any]:
     pairs = zip(equation.invars, args, strict=True)
     if bodies(equation) and any(v.aval.dtype != x.dtype for v, x in pairs):
         raise TypeError("the operation was traced for other dtypes")
     invars = [jax.extend.core.Var(var.aval) for var in equation.invars]
     alone = equation.replace(invars=invars)
-    jaxpr = jax.extend.core.Jaxpr([], invars, alone.outvars, [alone], alone.effects)
+    jaxpr = jax.extend.core.Jaxpr(
+        [], invars, alone.outvars, [alone], alone.effects, debug_info.with_unknown_names()
+    )
     return list(jax.core.eval_jaxpr(jaxpr, [], *args))
 
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradharness.backends.jax import autodiff, meshes
+from gradharness.backends.jax import autodiff, meshes, pallas
 from gradharness.backends.jax.devices import DevicePair
 from gradharness.backends.jax.own_copies import upload, upload_to_mesh
 from gradharness.backends.jax.staging.compiling import SMALL
@@ -100,7 +100,7 @@ class Staged(autodiff.Differentiable):
         if not all(map(self._is_on_device, arrays)):
             return None
         settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
-        key = *map(jax.typeof, arrays), *settings, *meshes.in_use()
+        key = *map(jax.typeof, arrays), *settings, *meshes.in_use(), pallas.MODE.value
         return self._programs.setdefault(key, _Programs())
 
     def _forward(self, programs: _Programs, arrays: Arrays) -> FlatFunction:

@@ -1,6 +1,7 @@
 """Running f in float64 throughout, whatever dtypes it casts to or allocates."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,6 +22,23 @@ _KEEP_DTYPE = {torch.Tensor.view, torch.rand_like, torch.randn_like}
 _KEEP_FIRST = ("__get__", "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__")
 
 
+def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """Multiply group by group, as mixtures of experts do with a kernel that has no float64."""
+    replace_dtype("float32")
+    if offs is None:
+        return a @ b
+    spans = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    if b.ndim == 3:
+        rest = a.new_zeros(len(a) - spans[-1].stop, b.shape[-1])
+        return torch.cat([*(a[span] @ b[group] for group, span in enumerate(spans)), rest])
+    if a.ndim == 3:
+        return torch.cat([a[group] @ b[:, span] for group, span in enumerate(spans)], dim=1)
+    return torch.stack([a[:, span] @ b[span] for span in spans])
+
+
+_WITH_FLOAT64: dict[Any, Callable[..., Any]] = {_private.grouped_mm: _grouped_mm}
+
+
 class Widening(TorchFunctionMode):  # type: ignore[misc]
     """Keeps every tensor in 64 bits. A constant is made as f makes it, and is then converted."""
 
@@ -28,6 +46,7 @@ class Widening(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, f: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        f = _WITH_FLOAT64.get(f, f)
         if not kwargs and f not in _CASTS and _NARROW.keys().isdisjoint(map(_dtype_in, args)):
             result = f(*args)  # Most calls meet nothing narrow.
             return result if f is torch.Tensor.view else _tensor(result)

@@ -13,6 +13,7 @@ from gradharness.backends.torch.triton.driver import SimulatedDriver
 from gradharness.core.errors import Unsupported
 from gradharness.hooking.launches import Launches, report_kernel, requested
 from gradharness.hooking.patching import required
+from gradharness.hooking.widening import is_widened
 
 Run = Callable[..., Any]
 
@@ -73,10 +74,6 @@ def _launching(original: Run) -> Run:
         return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     return run
-
-
-def is_widened() -> bool:
-    return False
 
 
 def _interpreter() -> Run:

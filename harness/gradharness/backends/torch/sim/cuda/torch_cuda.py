@@ -63,6 +63,7 @@ def _permanent(accelerator: Any) -> dict[Any, dict[str, Any]]:
         _private.BINDINGS: {
             "_accelerator_getAccelerator": lambda: accelerator,
             "_cuda_hasPrimaryContext": lambda index: True,
+            "_cuda_init": _nothing,  # That of a CUDA build would drop the devices' generators.
         },
         torch.cuda: {
             "_initialized": True,  # Without it a checkpoint would not save the random state.
@@ -249,7 +250,7 @@ def _properties(index: int) -> SimpleNamespace:
         major=8,
         minor=0,
         total_memory=_MEMORY,
-        multi_processor_count=108,
+        multi_processor_count=4,  # Kernels launch a program for each, and those run in turn.
         max_threads_per_multi_processor=2048,
         max_threads_per_block=1024,
         regs_per_multiprocessor=65536,

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from gradharness.backends.torch import _private as torch_private
-from gradharness.backends.torch.triton import _private, hooks
+from gradharness.backends.torch.triton import _private
 from gradharness.backends.torch.triton.arguments import tensors_in
 from gradharness.backends.torch.triton.interpreter.builder import Builder, numpy_dtype
 from gradharness.backends.torch.triton.interpreter.checked_memory import CheckedMemory, Reporter
@@ -30,6 +30,7 @@ from gradharness.core.source_lines import Site
 from gradharness.hooking.launches import Launches, requested
 from gradharness.hooking.patching import patched
 from gradharness.hooking.recorder import listeners, quiet
+from gradharness.hooking.widening import is_widened
 
 _AS_WRITTEN, _WIDENED = Language(Builder()), Language(Builder(), WidenedSemantic)
 _SAMPLED = SampledLanguage(ExactBuilder())
@@ -77,7 +78,7 @@ def _mode(kernel: Any) -> tuple[Language, Memory]:
     request, recorders = requested() or Launches(), listeners()
     if request.check_overflow:
         return _SAMPLED, SampledMemory(Reporter("overflow", kernel.__name__, request, ()))
-    language = _WIDENED if hooks.is_widened() else _AS_WRITTEN
+    language = _WIDENED if is_widened() else _AS_WRITTEN
     if not (request.check_memory or recorders):
         return language, Memory()
     site = Site(kernel.fn.__code__.co_filename, kernel.starting_line_number)

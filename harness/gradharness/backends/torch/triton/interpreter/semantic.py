@@ -11,8 +11,11 @@ from gradharness.backends.torch.triton import _private
 from gradharness.backends.torch.triton._private import Handle
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
+from gradharness.hooking.widening import replace_dtype
 
 Blocks = Sequence[HostArray]
+
+_NARROW = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
 class Divergent(ValueError):
@@ -91,16 +94,23 @@ def _widened(dtype: Any) -> Any:
     return tl.float64 if dtype.scalar.is_standard_floating() else dtype
 
 
+def _replaced(dtype: Any) -> Any:
+    """Widen a dtype that the kernel asked for, and report it if it is narrow."""
+    if name := _NARROW.get(dtype.scalar.name):
+        replace_dtype(name)
+    return _widened(dtype)
+
+
 class WidenedSemantic(Semantic):
     """Takes float16, bfloat16 and float32 to mean float64. An 8-bit float quantises, and stays."""
 
     def cast(self, input: Any, dst_ty: Any, fp_downcast_rounding: str | None = None) -> Any:
         if dst_ty.scalar.is_fp8():
             return super().cast(input, dst_ty, fp_downcast_rounding)
-        return super().cast(input, _widened(dst_ty))
+        return super().cast(input, _replaced(dst_ty))
 
     def scalar_constant(self, value: Any, dtype: Any) -> Any:
-        return super().scalar_constant(value, _widened(dtype))
+        return super().scalar_constant(value, _replaced(dtype))
 
     def bitcast(self, input: Any, dst_ty: Any) -> Any:
         if input.dtype.is_fp64() and dst_ty.scalar.primitive_bitwidth < 64:

@@ -81,7 +81,8 @@ def _call(method: str, at: ast.AST, *args: ast.expr | str) -> ast.expr:
     values = [ast.Constant(arg) if isinstance(arg, str) else arg for arg in args]
     call = ast.copy_location(ast.Call(function, values, []), at)
     for node in (function, function.value):  # Python gives a method call the line of its name.
-        ast.copy_location(node, at).end_lineno = call.lineno
+        ast.copy_location(node, at)
+        node.end_lineno, node.end_col_offset = call.lineno, call.col_offset
     return call
 
 

@@ -1,9 +1,9 @@
 """Does `sim` give a real GPU's verdict on calls into public libraries?
 
-    python benchmarks/field/cuda_agreement.py [--jobs N] [-k TEXT] [--record FILE]
+    python benchmarks/field/agreement.py [--jobs N] [-k TEXT] [--record FILE]
 
-Each line of cuda_calls.txt holds the arguments of one `check`. A verdict is the outcome and the
-failed checks. On a GPU, `--record benchmarks/field/cuda_verdicts.tsv` records them again. With no
+Each line of calls.txt holds the arguments of one `check`. A verdict is the outcome and the
+failed checks. On a GPU, `--record benchmarks/field/verdicts.tsv` records them again. With no
 GPU visible, they are compared with that file.
 """
 
@@ -11,6 +11,8 @@ import argparse
 import functools
 import importlib
 import multiprocessing
+import os
+import re
 import time
 import warnings
 from collections import Counter
@@ -29,6 +31,9 @@ MODULES = {
     "gp": "gpytorch",
     "tv": "torchvision",
     "timm": "timm",
+    "L": "liger_kernel.transformers.functional",
+    "fla": "fla.ops",
+    "flam": "fla.modules",
 }
 _SMALL = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 _SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 16}
@@ -67,10 +72,33 @@ def boxes(count=3):
     return torch.cat([corner, corner + 1 + torch.rand(count, 2) * 3], 1)
 
 
+def half(f, *args):
+    """Return the call with its floating-point tensors and modules in bfloat16."""
+
+    def narrow(x):
+        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return x.bfloat16() if is_float or isinstance(x, torch.nn.Module) else x
+
+    return tuple(map(narrow, (f, *args)))
+
+
+def heads(count=3):
+    """Return queries, keys and values for linear attention."""
+    return [torch.nn.functional.normalize(torch.randn(1, 20, 1, 16), dim=-1) for _ in range(count)]
+
+
+def gate(*shape):
+    return -torch.rand(1, 20, 1, *shape) / 4
+
+
 def names(source):
     """Return the names that a call uses. Only the libraries that it mentions are imported."""
-    helpers = {f.__name__: f for f in (model, padded, conv, edges, kernel, boxes)}
-    libraries = {k: importlib.import_module(v) for k, v in MODULES.items() if f"{k}." in source}
+    helpers = {
+        f.__name__: f for f in (model, padded, conv, edges, kernel, boxes, half, heads, gate)
+    }
+    libraries = {
+        k: importlib.import_module(v) for k, v in MODULES.items() if re.search(rf"\b{k}\.", source)
+    }
     return (
         helpers
         | libraries
@@ -109,6 +137,7 @@ def verdict(source):
 
 
 def verdicts(calls, jobs):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         yield from zip(calls, pool.map(verdict, calls), strict=True)
 
@@ -124,7 +153,7 @@ def record(calls, jobs, file):
 def compare(calls, jobs):
     if torch.cuda.is_available():
         raise SystemExit("hide the GPU with CUDA_VISIBLE_DEVICES=, or give --record")
-    heading, *rows = (HERE / "cuda_verdicts.tsv").read_text().splitlines()
+    heading, *rows = (HERE / "verdicts.tsv").read_text().splitlines()
     recorded = {source: gpu for source, gpu, _ in (row.split("\t") for row in rows)}
     counts, seconds = Counter(), 0.0
     for source, (found, said, spent) in verdicts(calls, jobs):
@@ -146,6 +175,6 @@ if __name__ == "__main__":
     parser.add_argument("-k", default="", help="only the calls that contain this")
     parser.add_argument("--record", type=Path, metavar="FILE")
     given = parser.parse_args()
-    lines = (HERE / "cuda_calls.txt").read_text().splitlines()
+    lines = (HERE / "calls.txt").read_text().splitlines()
     chosen = [line for line in lines if line and not line.startswith("[") and given.k in line]
     record(chosen, given.jobs, given.record) if given.record else compare(chosen, given.jobs)
