@@ -114,7 +114,7 @@ def _(g, x, k): return g * x ** (k - 1), None
     code += "gradharness.check(lambda x: rules.power(rules.power(x, 1), 3), numpy.arange(1.0, 4))"
     file = re.search(r"as a case of its own: (\S+)", project.python("-c", code).output)[1]
     project.write("cases/alone.yaml", (project.root / file).read_text())
-    assert project.pytest().outcomes == {"power_alone[numpy]": "failed"}
+    assert project.gradharness("run", "cases").outcomes == {"power_alone[numpy]": "failed"}
 
 
 def test_each_leaf_has_its_own_verdict():

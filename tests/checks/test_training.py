@@ -220,7 +220,7 @@ def test_a_write_is_allowed_for_one_argument_alone(device):
 
 def only_in_16_bits(forward, rule):
     def narrow(*args):
-        assert args[0].dtype == torch.bfloat16
+        assert args[0].element_size() == 2
         return forward(*args)
 
     f = custom_vjp(narrow)
@@ -287,4 +287,7 @@ LONG_FORMULAS = {
 def test_a_long_formula_in_16_bits_is_no_fault(name, dtype, size, shift, device):
     x = torch.tensor(size * normal(16, 48) + shift).to(dtype)
     result = result_of(with_rule(*LONG_FORMULAS[name]), x, device=device)
+    assert not result.findings, said(result)
+    f, reference = only_in_16_bits(*LONG_FORMULAS[name]), LONG_FORMULAS[name][0]
+    result = result_of(f, x, reference=reference, device=device)
     assert not result.findings, said(result)

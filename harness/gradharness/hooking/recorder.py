@@ -26,6 +26,7 @@ class Recorder:
     audit: dict[Phase, DriverCounts] | None = None
     unaudited: str | None = None  # why a run on a real GPU has no audit
     heard: set[Site | None] = field(default_factory=set)  # lines of this pass's reads and copies
+    reentered: bool = False  # whether a rule ran a backward pass of its own
     sent_to_host: bool = False  # whether `to_host` ran
     on_host: set[Site] = field(default_factory=set)  # lines that took elements of a host array
     waits: list[Event] | None = None  # those that no guard minds; None unless `sync` is checked

@@ -39,10 +39,16 @@ def persistent_errors(
     plain: Callable[[], Values | None],
     probe: RoundingProbe,
     epsilon: float,
+    *,
+    same_formula: bool,
 ) -> Iterator[Mismatch]:
-    """Yield each array in which many elements, or a row, a column or the tail, stay wrong."""
+    """Yield each array in which many elements, or a row, a column or the tail, stay wrong.
+
+    `same_formula` says that the probe's exact computation is the very code that gave `found`.
+    """
     errors = {path: found[path] - right[path] for path in _real_and_large(right)}
-    allowed = {path: epsilon * (2 * magnitude(right[path]) + rms(right[path])) for path in errors}
+    # Where terms of a typical size cancel, a small element is left with their rounding.
+    allowed = {p: epsilon * (magnitude(right[p]) + 3 * rms(right[p])) for p in errors}
     suspect = {path: np.abs(errors[path]) > allowed[path] for path in errors}
     if not (paths := [path for path in errors if _stands_out(suspect[path])]):
         return
@@ -53,8 +59,9 @@ def persistent_errors(
         if not _stands_out(steady := steady & suspect[path]):
             continue
         # A rounded constant and a saturated function are off alike at every point, too.
-        limit = allowed[path] + probe.conditioning(epsilon)[path] / 4
-        limit += thresholds.BIAS_MARGIN * probe.cancellation(epsilon)[path]
+        limit = allowed[path] + probe.conditioning(epsilon)[path] / 8
+        if same_formula:
+            limit += thresholds.BIAS_MARGIN * probe.cancellation(epsilon)[path]
         if (usual := plain()) and same_shapes(usual, right):
             limit = np.maximum(limit, thresholds.PLAIN_MARGIN * np.abs(usual[path] - right[path]))
         limit = np.where(steady, limit, np.maximum(limit, np.abs(errors[path])))

@@ -24,10 +24,10 @@ def _with_added_loss(problem: Problem, loss: Function) -> Problem:
     def extended(f: Function, extra: Function | None) -> Function:
         xp = f.backend.xp
 
-        def call(arrays: Arrays) -> dict[str, Any]:
+        def call(arrays: Arrays) -> tuple[Any, Any]:
             zero = xp.sum(xp.abs(xp.reshape(arrays[first], (-1,))[:0]))
             added = sum((xp.sum(term) for term in extra(arrays)), zero) if extra else zero
-            return {"value": f.call(arrays), "added_loss": added}
+            return f.call(arrays), added
 
         return Function(f.backend, call, f.site)
 

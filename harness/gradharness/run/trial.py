@@ -62,7 +62,12 @@ class Trial:
     """
 
     def __init__(
-        self, problem: Problem, cotangents: CotangentMaker | None = None, *, guarded: bool = True
+        self,
+        problem: Problem,
+        cotangents: CotangentMaker | None = None,
+        *,
+        guarded: bool = True,
+        known: Mapping[Hashable, object] | None = None,
     ) -> None:
         """Make the first run. If it raises, a guarded trial keeps the failure as its `outcome`."""
         self.problem, self.policy, self.backend = problem, problem.policy, problem.subject.backend
@@ -70,7 +75,7 @@ class Trial:
         self._cotangents = cotangents or kinds.random(self.policy.seed)
         if self.policy.added_loss:
             self._cotangents = kinds.with_last_at_one(self._cotangents)
-        self._cache: dict[Hashable, object] = {}
+        self._cache = dict(known or {})
         self.modules: Collection[object] = ()  # those that the guarded run built
         self.outcome = self._guarded_run() if guarded else self.run(writes=True)
 
@@ -103,6 +108,14 @@ class Trial:
         """Return an unguarded trial at other inputs. `number` picks its random cotangent."""
         problem = replace(self.problem, leaves=leaves)
         return type(self)(problem, kinds.random(self.policy.seed + number), guarded=False)
+
+    @cached_property
+    def widened(self) -> Self:
+        """An unguarded trial that is float64 throughout, with the same cotangent."""
+        functions = self.problem.subject, self.problem.reference
+        known: dict[Hashable, object] = {("widens", f): self._widens(f) for f in functions}
+        problem = replace(self.problem, leaves=self.float64_leaves)
+        return type(self)(problem, self._cotangents, guarded=False, known=known)
 
     def finding(self, check: CheckName, phase: Phase, message: str, **details: Any) -> Finding:
         """Return a finding against the function as a whole."""
@@ -478,7 +491,8 @@ class Trial:
 
     @property
     def leaves_tried_alone(self) -> Sequence[Leaf]:
-        several = self.tries_rules and len(self.differentiated) > 1
+        # torch documents that a reentrant checkpoint needs a gradient for one of its inputs.
+        several = self.tries_rules and len(self.differentiated) > 1 and not self.recorder.reentered
         return self.differentiated[:_LEAVES_TRIED_ALONE] if several else []
 
     @cached_property

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from gradharness import CheckFailed, check, guard
+from tests.checks.numeric import result_of, with_rule
 
 pytestmark = pytest.mark.gpu
 
@@ -240,3 +241,21 @@ def test_a_triton_op(device):
     assert check(double, x, N, device=device).checks["memory"] == "passed"
     with pytest.raises(CheckFailed, match=r"no program of masked writes out\[9\]"):
         check(double, x, N - 1, device=device)
+
+
+@triton.jit
+def scaled_in_float32(source, target, factor, n, block: tl.constexpr):
+    at = tl.arange(0, block)
+    values = tl.load(source + at, mask=at < n).to(tl.float32)
+    tl.store(target + at, values * factor, mask=at < n)
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(3.0, "passed"), (3.0003, "failed")])
+def test_a_kernel_for_float32_gets_a_sharp_reference(factor, outcome, device):
+    def times(k, x):
+        y = torch.empty(len(x), dtype=x.dtype, device=x.device)
+        scaled_in_float32[(1,)](x.contiguous(), y, k, len(x), 32)
+        return y
+
+    f = with_rule(lambda x: times(3.0, x), lambda g, x: times(factor, g))
+    assert result_of(f, torch.linspace(-1, 2, 9).bfloat16(), device=device).outcome == outcome

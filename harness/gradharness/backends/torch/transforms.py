@@ -58,6 +58,8 @@ def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arra
             # Such a rule works only in a pass that adds to `.grad`, and the graph is spent.
             forget()
             rewind()
+            for recorder in listeners():
+                recorder.reentered = True
             with quiet():
                 again, results = forward()
             return again.accumulated(_used(results, cotangents))

@@ -30,7 +30,8 @@ def faults_under_rounding(
         gradient_probe(trial, found, cotangents, exact),
         cache(lambda: _plain(trial, right)),
     )
-    if wrong := list(persistent_errors(found, right, plain, probe, epsilon)):
+    same = exact is trial.problem.subject
+    if wrong := list(persistent_errors(found, right, plain, probe, epsilon, same_formula=same)):
         return list(findings(trial, "gradient", "backward", wrong, _WHAT, _SOURCE))
     if (usual := plain()) and (
         coarse := list(coarser_than_plain(found, right, usual, probe, epsilon))

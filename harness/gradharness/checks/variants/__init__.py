@@ -53,8 +53,8 @@ def check_variants(
     trial.require_finished()
 
     def in_float64(make: MakeVariants, label: str) -> Variant | None:
-        wide = trial.cached("in float64", lambda: trial.at(trial.float64_leaves))
-        return next((v for one in make(wide) for v in (one, *one.parts) if v.label == label), None)
+        variants = (part for whole in make(trial.widened) for part in (whole, *whole.parts))
+        return next((variant for variant in variants if variant.label == label), None)
 
     def paired(make: MakeVariants, variant: Variant) -> Variant:
         parts = [paired(make, part) for part in variant.parts]
