@@ -93,7 +93,9 @@ matrix:
         - {backend: torch, versions: "<=2.16.0", check: second_order,
            reason: reverse over forward mode raises}
         - {backend: torch, versions: "<=2.14.1", check: linearity, match: up to multiplication,
-           reason: its test of the eigenvectors' phase has an absolute tolerance that a scaled loss exceeds}
+           reason: a scaled loss exceeds the absolute tolerance on the eigenvectors' phase}
+        - {backend: torch, versions: "<=2.14.1", kind: fuzz, check: error, match: up to multiplication,
+           reason: and so does the rounding of a large matrix}
         - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
            reason: a column-major input is overwritten}
     eigvals:

@@ -160,8 +160,8 @@ code:
     def f(x, weight):
         return batch_norm(x, None, None, weight, training=True)
 known:
-  - {backend: torch, device: [sim, cpu], versions: "<=2.16.0", check: [gradient, layout],
-     reason: the backward pass ignores the weight's stride}
+  - {backend: torch, versions: "<=2.16.0", check: [gradient, layout],
+     reason: the host's backward pass ignores the weight's stride}
 ---
 name: det_zero_column
 title: det has a gradient where the first column is zero

@@ -75,8 +75,8 @@ code:
 expect:
   grad: {table: [[1], [0], [1]]}
 known:
-  - {backend: torch, device: [sim, cpu], versions: "<=2.13.0", check: gradient,
-     reason: "gives [1, 0, 0.25]"}
+  - {backend: torch, versions: "<=2.13.0", check: gradient,
+     reason: "the host's kernel gives [1, 0, 0.25]"}
 ---
 name: avg_pool_channels_last
 title: The gradient of a padded avg_pool2d is the same in channels_last as in contiguous memory

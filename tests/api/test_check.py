@@ -132,13 +132,14 @@ def test_a_domain():
     assert check(f, factor, domain={"a": "lower"}, device="cpu").outcome == "passed"
 
 
-def test_a_closure_over_a_host_tensor_is_told_what_to_do():
-    weight = torch.randn(3)
+def test_a_host_tensor_in_another_files_closure_is_told_what_to_do():
+    scope = {"weight": torch.randn(3), "__name__": "library"}
+    f = eval(compile("lambda x: x * weight", "library.py", "eval"), scope)
     with pytest.raises(CheckFailed, match=r"f closes over weight.*Pass weight as an argument"):
-        check(lambda x: x * weight, torch.randn(3))
-    assert check(lambda x: x * weight, torch.randn(3), device="cpu").outcome == "passed"
-    moved = to_device(weight)
-    assert check(lambda x: x * moved, torch.randn(3)).outcome == "passed"
+        check(f, torch.randn(3))
+    assert check(f, torch.randn(3), device="cpu").outcome == "passed"
+    scope["weight"] = to_device(scope["weight"])
+    assert check(f, torch.randn(3)).outcome == "passed"
 
 
 def test_guards_and_their_allowance():

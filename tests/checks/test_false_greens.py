@@ -85,19 +85,22 @@ def test_a_true_zero_has_no_digits_to_lose(host, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("use", "outcome", "noted"),
+    ("use", "outcome"),
     [
-        (lambda g: g, "passed", False),
-        (lambda g: np.clip(g, -1, 1), "passed", True),
-        (np.ones_like, "failed", False),
-        (np.abs, "failed", False),
-        (lambda g: (g + 1) / 2, "failed", False),
+        (lambda g: g, "passed"),
+        (lambda g: np.clip(g, -1, 1), "passed"),
+        (np.ones_like, "failed"),
+        (np.abs, "failed"),
+        (lambda g: (g + 1) / 2, "failed"),
     ],
 )
-def test_expect_does_not_hide_what_a_rule_does_with_its_cotangent(host, use, outcome, noted):
+def test_expect_does_not_hide_what_a_rule_does_with_its_cotangent(host, use, outcome):
     f = with_rule(np.square, lambda g, x: 2 * x * use(g))
-    result = solve(host, f, [1, 2], expect=Expectation(grad={"x": np.array([2.0, 4])}))
-    assert (result.outcome, "not in proportion" in said(result)) == (outcome, noted)
+    expect = Expectation(grad={"x": np.array([2.0, 4])})
+    assert solve(host, f, [1, 2], expect=expect, skip={"linearity": "it clips"}).outcome == outcome
+    assert (solve(host, f, [1, 2], expect=expect).outcome == "passed") == (
+        use(2.0) == 2 and use(-2.0) < 0
+    )
 
 
 @pytest.mark.parametrize("x", [2, 2.1])

@@ -158,7 +158,7 @@ def test_an_index_or_a_size_that_is_kept_outside_the_graph(device):
         lambda x: kept.update(n=len(x)) or x.mean(0), lambda g, x: (g / kept["n"]).expand_as(x)
     )
     assert "called twice" in said(result_of(take, X, torch.tensor([0, 2, 3]), device=device))
-    assert "at two sizes" in said(result_of(mean, X, device=device))
+    assert "at two sizes" in said(result_of(mean, X, device="sim"))
 
 
 def test_an_output_must_stay_on_the_device_unless_it_is_sent(device):

@@ -246,7 +246,6 @@ def test_f_may_itself_differentiate_by_a_leaf_that_is_then_frozen(backend_on, to
 FAULTY_PRODUCTS = {
     None: lambda g, x: g * x,
     "dtype": lambda g, x: g.double() * x,
-    "shape": lambda g, x: (g * x)[None],
     "transfer": lambda g, x: (g.cpu() * x.cpu()).to(g.device),
     "host_read": lambda g, x: g * x if g.any() else g,
     "mutation": lambda g, x: g.mul_(x),

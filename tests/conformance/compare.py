@@ -33,7 +33,7 @@ def disagreements(library, device, expression):
             error, result = _run(library, device, expression)
             found = dict(_compare(expression, row, error, result.events)) | found
         if library == "torch" and not (error or row.raises):
-            found |= _compare_waits(row, _run(library, device, expression, "sync")[1])
+            found |= _compare_waits(expression, row, _run(library, device, expression, "sync")[1])
     if device == "cuda" and not error:
         live = result.audit["forward"].device_to_host
         if bool(live) != bool(row.device_to_host):
@@ -44,10 +44,12 @@ def disagreements(library, device, expression):
     return found
 
 
-def _compare_waits(row, result):
+def _compare_waits(expression, row, result):
     ours = [found.message for found in result.findings if found.check == "sync"]
-    # torch's debug mode does not see the copies that cuSOLVER and others make for themselves.
-    if bool(ours) != bool(row.waits) and not (ours and row.device_to_host):
+    # torch's debug mode does not see the copies that cuSOLVER and others make for themselves,
+    # nor a call of `synchronize()`.
+    waits = row.waits or "synchronize()" in expression.source
+    if bool(ours) != bool(waits) and not (ours and row.device_to_host):
         return {"sync": f"the GPU waits {row.waits} times; we saw {ours}"}
     return {}
 
@@ -76,6 +78,7 @@ def _compare(expression, row, error, events):
 
     words, failing = expression.words, [event for event in events if not event.note]
     fired = {name: sorted({e.operation for e in failing if e.check == name}) for name in GUARDS}
+    fired["scalar_index"] = [e.operation for e in events if e.check == "scalar_index"]  # fused too
     reads = fired["host_read"] + (fired["transfer"] if "download" in words else [])
     if bool(reads) != (row.device_to_host > 0 and "notes" not in words):
         yield "reads", f"the GPU makes {row.device_to_host} copies to the host; we saw {reads}"

@@ -15,7 +15,7 @@ def gradient(backend, f, **keywords):
 
 
 def test_a_graph_is_pulled_back_again(backend):
-    assert gradient(backend, lambda x: x * x * x, twice=True) == [3, 12]
+    assert gradient(backend, lambda x: x * x * x, backward_passes=2) == [3, 12]
 
 
 def test_each_pull_has_a_fresh_cotangent(backend):
@@ -23,7 +23,7 @@ def test_each_pull_has_a_fresh_cotangent(backend):
         g *= 2
         return g
 
-    assert gradient(backend, with_rule(lambda x: 2 * x, rule), twice=True) == [2, 2]
+    assert gradient(backend, with_rule(lambda x: 2 * x, rule), backward_passes=2) == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["numpy", "torch"])
@@ -35,11 +35,11 @@ def test_the_second_pull_starts_from_what_the_first_left(backend_on, name):
 
     f = with_rule(lambda x: x * x, spoil)
     assert gradient(backend_on(name), f) == [2, 4]
-    assert gradient(backend_on(name), f, twice=True) == [4, 8]
+    assert gradient(backend_on(name), f, backward_passes=2) == [4, 8]
 
 
 def test_torch_refuses_a_saved_tensor_that_was_written_to(backend_on):
     f = with_rule(lambda x: x * x, lambda g, x: g * x.mul_(2))
     assert gradient(backend_on("torch"), f) == [2, 4]
     with pytest.raises(RunFailed, match="modified by an inplace operation"):
-        gradient(backend_on("torch"), f, twice=True)
+        gradient(backend_on("torch"), f, backward_passes=2)

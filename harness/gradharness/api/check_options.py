@@ -8,8 +8,7 @@ from typing import Any, get_args
 
 from gradharness.core.dtypes import is_inexact
 from gradharness.core.leaves import Leaf
-from gradharness.core.names import CHECK_NAMES, DEVICE_CHOICES, OPT_IN, CheckName, Domain
-from gradharness.core.trees import lies_in
+from gradharness.core.names import CHECK_NAMES, DEVICE_CHOICES, OPT_IN, CheckName, Domain, lies_in
 from gradharness.oracle.coordinates import is_symmetric
 from gradharness.oracle.thresholds import Tolerance
 from gradharness.run.allowances import read_allowances

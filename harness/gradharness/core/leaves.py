@@ -52,12 +52,12 @@ class Leaf:
         view = self.view._replace(weak=False)
         return replace(self, dtype=dtype, view=view, is_widened=True).holding(self.value)
 
-    def memory(self) -> tuple[HostArray, tuple[int, ...]]:
-        """Return a new flat buffer that holds `value` in this layout, and strides in elements."""
+    def memory(self, *, copy: bool = True) -> tuple[HostArray, tuple[int, ...]]:
+        """Return a flat buffer that holds `value` in this layout, and strides in elements."""
         value = self.value
         strides = _strides(value, self.layout)
         if self.layout == "contiguous":
-            return value.flatten(), strides
+            return value.flatten() if copy or not value.flags.writeable else value.ravel(), strides
         size = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, strides, strict=True))
         buffer = np.full(size if value.size else 0, GAP, dtype=value.dtype)
         byte_strides = [stride * value.itemsize for stride in strides]

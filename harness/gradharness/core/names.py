@@ -53,3 +53,7 @@ OPT_IN: tuple[OptInName, ...] = get_args(OptInName)
 CHECK_NAMES: tuple[CheckName, ...] = get_args(CheckName)
 
 ACCEPTED_FILE = "gradharness-accepted.yaml"  # beside pytest's configuration
+
+
+def lies_in(path: str, container: str) -> bool:
+    return path == container or path.startswith((f"{container}.", f"{container}["))

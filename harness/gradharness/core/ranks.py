@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from gradharness.core.trees import lies_in
+from gradharness.core.names import lies_in
 
 AxisType: TypeAlias = Literal["auto", "explicit"]
 

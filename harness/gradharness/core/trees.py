@@ -132,10 +132,6 @@ def child_path(path: str, key: Hashable) -> str:
     return f"{path}[{key!r}]"
 
 
-def lies_in(path: str, container: str) -> bool:
-    return path == container or path.startswith((f"{container}.", f"{container}["))
-
-
 def open_node(value: Any, adapter: TreeAdapter) -> Node | None:
     """Return a container's children, or None for anything that cannot hold an array."""
     if isinstance(value, _OPAQUE):

@@ -5,7 +5,7 @@ widened by the rounding error that is measured for each element, so no tolerance
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from gradharness.core.dtypes import HostArray
 from gradharness.oracle import thresholds
-from gradharness.oracle.rounding import RoundingProbe, Values, magnitude, rms
+from gradharness.oracle.rounding import RoundingProbe, Values, by_path, magnitude, rms
 from gradharness.oracle.thresholds import (
     BFLOAT16,
     FLOAT32,
@@ -70,7 +70,7 @@ class Comparison(NamedTuple):
 def compare(found: Values, right: Values, standard: Standard) -> Comparison:
     """Compare element by element, and 16-bit arrays also as a whole."""
     epsilon, tolerance = standard.epsilon, standard.tolerance
-    allowed = {path: _allowance(found[path], right[path], epsilon, tolerance) for path in right}
+    allowed = by_path(lambda path: _allowance(found[path], right[path], epsilon, tolerance), right)
     wrong = _mismatches(found, right, allowed)
     large = sum(array.size for array in right.values()) >= thresholds.JITTER_ELEMENTS
     if wrong and large and _is_jitter(wrong, right, standard, ties=False):
@@ -95,11 +95,14 @@ def within(found: Values, right: Values, rtol: float, atol: float | None = None)
 
 def identical(one: Values, other: Values) -> bool:
     """Return whether the values are equal, NaN included. That is slow, so it is tried second."""
-    return one.keys() == other.keys() and all(
-        np.array_equal(one[path], other[path])
-        or np.array_equal(one[path], other[path], equal_nan=True)
-        for path in one
-    )
+
+    def equal(path: str) -> bool:
+        a, b = one[path], other[path]
+        return np.array_equal(a, b) or (
+            bool(np.any(a != a)) and np.array_equal(a, b, equal_nan=True)
+        )
+
+    return one.keys() == other.keys() and all(by_path(equal, one).values())
 
 
 def same_shapes(one: Values, other: Values) -> bool:
@@ -107,18 +110,21 @@ def same_shapes(one: Values, other: Values) -> bool:
 
 
 def all_finite(arrays: Values) -> bool:
-    return all(np.isfinite(array).all() for array in arrays.values())
+    return all(by_path(lambda path: np.isfinite(arrays[path]).all(), arrays).values())
 
 
 def mismatch(path: str, found: HostArray, right: HostArray, allowed: HostArray) -> Mismatch | None:
     """Return how two arrays differ by more than `allowed`, or None if they do not."""
     error = np.abs(found - right) if _inexact(found) or _inexact(right) else found != right
-    if (error <= allowed).all():
+    if (fits := error <= allowed).all():
         return None
-    same = (found == right) | (np.isnan(found) & np.isnan(right))
-    if found.dtype.kind == "f" and right.dtype.kind == "f":
-        same |= found == (right + np.copysign(allowed, right)).astype(found.dtype)  # overflow
-    excess = np.where(same, 0, np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf))
+    excess = np.asarray(error / allowed)
+    if (unsure := ~(fits & np.isfinite(excess))).any():  # These are few, and worth a closer look.
+        a, b, limit = (np.broadcast_to(x, excess.shape)[unsure] for x in (found, right, allowed))
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        if a.dtype.kind == "f" and b.dtype.kind == "f":
+            same |= a == (b + np.copysign(limit, b)).astype(a.dtype)  # overflow
+        excess[unsure] = np.where(same, 0, np.nan_to_num(excess[unsure], nan=np.inf, posinf=np.inf))
     if not (excess > 1).any():
         return None
     return Mismatch(path, found, right, np.broadcast_to(allowed, excess.shape), excess)
@@ -152,12 +158,13 @@ def _is_jitter(wrong: list[Mismatch], right: Values, standard: Standard, *, ties
         return False
     if standard.against != "run" and not standard.right_in_float64():
         return False
-    errors = {m.path: _error(m.found, m.right) for m in wrong}
+    ours = {m.path: m.found for m in wrong}
+    errors = by_path(lambda path: _error(ours[path], right[path]), ours)
     epsilon = max(standard.epsilon, standard.known_epsilon)
     limit = max(thresholds.DIGITS_LOST, 3 * gross_rtol(epsilon))
-    if not ties and _norm(errors.values()) > limit * _norm(right.values()):
+    if not ties and _norm(errors) > limit * _norm(right):
         return False
-    sizes = {path: np.array([error.max(), rms(error)]) for path, error in errors.items()}
+    sizes = by_path(lambda path: np.array([errors[path].max(), rms(errors[path])]), errors)
     for move in moves:
         jitter, margin = standard.probe.jitter(*move), thresholds.JITTER_MARGIN
         if not (sizes := {p: s for p, s in sizes.items() if (s > margin * jitter.get(p, 0)).any()}):
@@ -165,8 +172,10 @@ def _is_jitter(wrong: list[Mismatch], right: Values, standard: Standard, *, ties
     return False
 
 
-def _norm(arrays: Iterable[HostArray]) -> float:
-    return math.hypot(*(rms(array) * math.sqrt(array.size) for array in arrays))
+def _norm(arrays: Values) -> float:
+    return math.hypot(
+        *by_path(lambda p: rms(arrays[p]) * math.sqrt(arrays[p].size), arrays).values()
+    )
 
 
 def _with_measured_rounding(
@@ -284,7 +293,8 @@ def _biases(
 
 
 def _mismatches(found: Values, right: Values, allowed: Values) -> list[Mismatch]:
-    return [m for path in right if (m := mismatch(path, found[path], right[path], allowed[path]))]
+    each_path = by_path(lambda path: mismatch(path, found[path], right[path], allowed[path]), right)
+    return list(filter(None, each_path.values()))
 
 
 def _underflow(array: HostArray) -> float:

@@ -16,6 +16,7 @@ import numpy.typing as npt
 
 from gradharness.core.dtypes import HostArray, is_complex, round_to
 from gradharness.core.leaves import Leaf
+from gradharness.core.threads import each, in_chunks, is_one_chunk
 from gradharness.oracle.thresholds import SYMMETRY_RTOL
 
 Vector: TypeAlias = npt.NDArray[np.float64]
@@ -43,11 +44,42 @@ class Stream(IntEnum):
 
 def random_direction(rng: np.random.Generator, scale: Vector) -> Vector:
     """Return `scale` times random numbers of both signs, none so small that it hides an error."""
-    # Random bits under a fixed exponent: between 1/2 and 1 in size, at a fraction of the cost.
-    bits = rng.bit_generator.random_raw((scale.size + 1) // 2).view(np.uint32)[: scale.size]
-    bits &= np.uint32(0x807FFFFF)
-    bits |= np.uint32(0x3F000000)
-    return truncated(scale * bits.view(np.float32))
+    direction = np.empty(scale.size)
+    seed = None if is_one_chunk(scale.size) else int(rng.integers(2**63))
+
+    def draw(part: slice) -> None:
+        source = rng if seed is None else np.random.default_rng([seed, part.start])
+        # Random bits under a fixed exponent: between 1/2 and 1 in size, at a fraction of the cost.
+        size = scale[part].size
+        bits = source.bit_generator.random_raw((size + 1) // 2).view(np.uint32)[:size]
+        bits &= np.uint32(0x807FFFFF)
+        bits |= np.uint32(0x3F000000)
+        truncated(np.multiply(scale[part], bits.view(np.float32), out=direction[part]))
+
+    in_chunks(draw, scale.size)
+    return direction
+
+
+def moved(point: Vector, direction: Vector, step: float) -> Vector:
+    result = np.empty(point.size)
+
+    def move(part: slice) -> None:
+        np.multiply(direction[part], step, out=result[part])
+        result[part] += point[part]
+
+    in_chunks(move, point.size)
+    return result
+
+
+def sum_and_norm(a: Vector, b: Vector) -> tuple[float, float]:
+    """Return those of the terms `a * b`."""
+
+    def of(part: slice) -> tuple[float, float]:
+        terms = a[part] * b[part]
+        return float(terms.sum()), norm(terms)
+
+    sums, norms = zip(*in_chunks(of, a.size), strict=True)
+    return sum(sums), math.hypot(*norms)
 
 
 def truncated(direction: Vector) -> Vector:
@@ -93,10 +125,17 @@ def is_symmetric(matrix: HostArray, *, conjugate: bool) -> bool:
 def as_vector(arrays: Iterable[HostArray]) -> Vector:
     """Return the arrays end to end, as real numbers. The result may share their memory."""
     parts = [
-        np.ravel(array).astype(complex if np.iscomplexobj(array) else float, copy=False).view(float)
-        for array in arrays
+        np.ravel(x).astype(complex).view(float) if np.iscomplexobj(x) else np.ravel(x)
+        for x in arrays
     ]
-    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0), *parts])
+    if len(parts) == 1:
+        return parts[0].astype(float, copy=False)
+    ends = list(accumulate((part.size for part in parts), initial=0))
+    vector = np.empty(ends[-1])
+    each(
+        lambda i: np.copyto(vector[ends[i] : ends[i + 1]], parts[i]), range(len(parts)), vector.size
+    )
+    return vector
 
 
 def within_domain(leaf: Leaf, gradient: HostArray) -> HostArray:
@@ -150,12 +189,12 @@ class Coordinates:
         return (numbers.view(complex) if _width(leaf) == 2 else numbers).reshape(leaf.value.shape)
 
     def leaves_at(self, point: Vector) -> list[Leaf]:
-        def moved(leaf: Leaf) -> Leaf:
+        def at_point(leaf: Leaf) -> Leaf:
             values = mirrored(leaf, self.part(point, leaf))
             exact = values.dtype == leaf.value.dtype
             return replace(leaf, value=values if exact else round_to(values, leaf.dtype))
 
-        return [moved(leaf) if leaf.path in self.spans else leaf for leaf in self.leaves]
+        return [at_point(leaf) if leaf.path in self.spans else leaf for leaf in self.leaves]
 
     def vector(self, moves: Mapping[str, HostArray]) -> Vector:
         """Return a direction, given each leaf's part. Mirrored elements are never read."""
@@ -179,10 +218,11 @@ class Coordinates:
 
         That is its own size plus `least`, which by default is the typical size in its leaf.
         """
-        scale = np.abs(self.point)
-        for leaf in self.moving:
+        scale = np.empty(self.point.size)
+
+        def fill(leaf: Leaf) -> None:
             span = self.spans[leaf.path]
-            part = scale[span]
+            part = np.abs(self.point[span], out=scale[span])
             total = part.sum()
             held = None if np.isfinite(total) else ~np.isfinite(part)
             if held is not None:
@@ -199,6 +239,8 @@ class Coordinates:
                 _keep_within(part, self.point[span], *leaf.bounds)
             if leaf.domain:
                 self._hold_dependents(scale, leaf)
+
+        each(fill, self.moving, scale.size)
         return scale
 
     def _hold_dependents(self, scale: Vector, leaf: Leaf) -> None:
@@ -209,7 +251,7 @@ class Coordinates:
 
     def within_bounds(self, point: Vector) -> Vector:
         """Return `point`, with each move out of a leaf's bounds made the other way instead."""
-        point = point.copy()
+        point = point.copy() if any(leaf.bounds for leaf in self.moving) else point
         for leaf in self.moving:
             if leaf.bounds and _width(leaf) == 1:
                 old, new = self.point[self.spans[leaf.path]], point[self.spans[leaf.path]]

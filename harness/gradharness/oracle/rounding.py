@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from gradharness.core.dtypes import HostArray
 from gradharness.core.leaves import Leaf
-from gradharness.oracle.coordinates import Coordinates, Stream, Vector, random_direction
+from gradharness.core.threads import each
+from gradharness.oracle.coordinates import Coordinates, Stream, Vector, moved, random_direction
 from gradharness.oracle.thresholds import FLOAT64
 
+T = TypeVar("T")
 Values: TypeAlias = Mapping[str, HostArray]  # by path
 Computation: TypeAlias = Callable[[Sequence[Leaf]], Values | None]  # None where it is undefined
 
@@ -22,6 +24,11 @@ _DIVIDED = [1 / math.prod(a - b for b in _NODES if b != a) for a in _NODES]
 _WEIGHTS = [weight / math.hypot(*_DIVIDED) for weight in _DIVIDED]
 _STEP_FLOAT64 = 2.0**-23  # Moves every bit that float64 rounds, and reaches almost no kink.
 _STEP_16_BIT = 2.0**-9  # Moves the bits that 16-bit and TF32 arithmetic round.
+
+
+def by_path(work: Callable[[str], T], arrays: Values) -> dict[str, T]:
+    elements = sum(array.size for array in arrays.values())
+    return dict(zip(arrays, each(work, arrays, elements), strict=True))
 
 
 def magnitude(array: HostArray) -> HostArray:
@@ -69,29 +76,35 @@ class RoundingProbe:
         That holds rounding, conditioning, and each ReLU or maximum that such a move flips. An
         input moves by `step` times its own size plus `least`.
         """
-        rng, sides = Stream.ROUNDING.generator(self.seed), ([], [])  # type: ignore[var-annotated]
-        for leaf in self.leaves:
+
+        def on_both_sides(index: int) -> list[Leaf]:
+            leaf, rng = self.leaves[index], Stream.ROUNDING.generator(self.seed + index)
             space = Coordinates([leaf], {leaf.path} if leaf.grad else ())
-            scale = space.scale(least) * (bool(least) | (space.point != 0))
-            move = step * random_direction(rng, scale)
-            for side, sign in zip(sides, (1, -1), strict=True):
-                side += space.leaves_at(space.within_bounds(space.point + sign * move))
+            move = random_direction(rng, space.scale(least) * (bool(least) | (space.point != 0)))
+            points = (moved(space.point, move, sign * step) for sign in (1, -1))
+            return [space.leaves_at(space.within_bounds(point))[0] for point in points]
+
+        def change(path: str) -> HostArray:
+            assert one
+            assert other
+            sizes = magnitude(np.asarray(one[path] - other[path]))
+            return np.array([sizes.max(initial=0), rms(sizes)])
+
+        elements = sum(leaf.value.size for leaf in self.leaves)
+        sides = zip(*each(on_both_sides, range(len(self.leaves)), elements), strict=True)
         one, other = map(self.own, sides)
-        changes = (magnitude(np.asarray(one[p] - other[p])) for p in one) if one and other else ()
-        return dict(
-            zip(one or (), (np.array([c.max(initial=0), rms(c)]) for c in changes), strict=False)
-        )
+        return by_path(change, one) if one and other else {}
 
     @_once
     def conditioning(self, epsilon: float) -> Values:
         """Return how far the exact result moves when the inputs move by their last bits."""
         # Between two sides, and not from the point itself, where a faulty gradient may be singular.
         steps = 2 * epsilon, -2 * epsilon
-        moved = [
+        changes = [
             self._combine(self._exact_at(space, *(s * direction for s in steps)), (1 / 2, -1 / 2))
             for space, direction in self._directions(4, in_float64=True)
         ]
-        return self._largest(moved)
+        return self._largest(changes)
 
     @_once
     def cancellation(self, epsilon: float) -> Values:

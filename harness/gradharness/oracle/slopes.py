@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gradharness.oracle.coordinates import Mask, Vector, dot, norm
+from gradharness.oracle.coordinates import Mask, Vector, dot, moved, norm, sum_and_norm
 from gradharness.oracle.thresholds import FLOAT64, KINK_MARGIN, WIDEST_ERROR_BAR
 
 _LONGEST_STEP = 0.25
@@ -59,9 +59,7 @@ class LocalFunction:
         return noise
 
     def at(self, direction: Vector, step: float) -> Vector:
-        point = direction * step
-        point += self.x
-        return self.call(point)
+        return self.call(moved(self.x, direction, step))
 
     def central_difference(self, direction: Vector, step: float) -> Vector:
         return (self.at(direction, step) - self.at(direction, -step)) / (2 * step)
@@ -198,13 +196,13 @@ class Claim:
         """Measure the slope along `direction`, and set the gradient's beside it."""
         slope = self.f.slope(direction, steps)
         error_bars = np.where(self.cotangent != 0, self.cotangent * slope.error_bar, 0)
-        error_bar, terms = norm(error_bars), self.gradient * direction
+        error_bar, (found, size) = norm(error_bars), sum_and_norm(self.gradient, direction)
         step = float(slope.step[np.abs(self.cotangent * slope.value).argmax()])
         return Gap(
             right=dot(self.cotangent, slope.value),
-            found=float(terms.sum()),
+            found=found,
             error_bar=error_bar,
-            size=norm(terms),
+            size=size,
             step=step / (8 if self.f.is_float64 else 2),
             slope=slope,
             kinked=norm(error_bars[slope.kinked]) > error_bar / 2,

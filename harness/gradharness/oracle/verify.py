@@ -12,7 +12,15 @@ from typing import Literal, Self
 
 import numpy as np
 
-from gradharness.oracle.coordinates import Coordinates, Vector, dot, norm, only, random_direction
+from gradharness.oracle.coordinates import (
+    Coordinates,
+    Vector,
+    dot,
+    norm,
+    only,
+    random_direction,
+    sum_and_norm,
+)
 from gradharness.oracle.locate import rounding_width, slopes_add_up, worst_coordinate
 from gradharness.oracle.slopes import Claim, Gap, steps_around
 from gradharness.oracle.thresholds import (
@@ -81,7 +89,8 @@ def verify(
 
 def _small_entries(first: Verdict, later: "_Round", scale: Vector) -> Iterator[Verdict]:
     claim = first.claim
-    weights = np.abs(claim.gradient) * scale
+    weights = claim.gradient * scale
+    np.abs(weights, out=weights)
     negligible = max(NEGLIGIBLE, claim.rounding) * float(weights.max())
     # A single output is as noisy along any direction; several are not, as some stay still.
     floor = norm(claim.noise) * 10 / _LONGEST_QUICK_STEP if claim.noise.size == 1 else 0.0
@@ -92,7 +101,9 @@ def _small_entries(first: Verdict, later: "_Round", scale: Vector) -> Iterator[V
             return
         part = np.where(weights < resolved / SMALLEST_FAULT, scale, 0)
         # Among kinks a longer step is no help, so only a much smaller part resolves more.
-        too_large = first.gap.shortened and norm(claim.gradient * part) > verdict.gap.size / 4
+        too_large = (
+            first.gap.shortened and sum_and_norm(claim.gradient, part)[1] > verdict.gap.size / 4
+        )
         if too_large or not part.any():
             return
         verdict, before = replace(later, negligible=negligible).judge(part), resolved
@@ -117,8 +128,8 @@ class _OpenLeaves:
 
     def close_those_resolved_by(self, verdict: Verdict) -> None:
         def share(span: slice) -> float:
-            terms = verdict.claim.gradient[span] * verdict.direction[span]
-            return min(norm(terms), 4 * abs(float(terms.sum())))  # The sum may be small by chance.
+            total, size = sum_and_norm(verdict.claim.gradient[span], verdict.direction[span])
+            return min(size, 4 * abs(total))  # The sum may be small by chance.
 
         if verdict.answer == "right" and len(self._spans) > 1:
             least = (verdict.gap.error + verdict.gap.error_bar) / _widest_error_bar(verdict.claim)
@@ -272,8 +283,7 @@ class _Round:
         Also return how far the slope on one side is from it.
         """
         claim, f = self.claim, self.claim.f
-        terms = claim.gradient * direction
-        found, size, noise = float(terms.sum()), norm(terms), norm(claim.noise)
+        (found, size), noise = sum_and_norm(claim.gradient, direction), norm(claim.noise)
         wanted = min(noise / size * 50 / FLOAT64_RTOL, 1) if size else _LONGEST_QUICK_STEP
         wanted = min(max(2.0 ** math.frexp(wanted)[1], _SHORTEST_QUICK_STEP), _LONGEST_QUICK_STEP)
         step = step or self.longest or wanted

@@ -150,6 +150,12 @@ class Controller:
         if (message := self._placeholders.pop(crashitem, None)) is None:
             messages.attach_problem(report, f"{crashitem}: its worker died")
             return
+        if (
+            getattr(report.node, "workeroutput", {}).get("exitstatus")
+            == pytest.ExitCode.INTERRUPTED
+        ):
+            report.outcome, report.longrepr = "skipped", (crashitem, 0, "interrupted")
+            return  # Ctrl-C reached the worker first, which says nothing of the case.
         # xdist gives up after a few crashes. Each case may crash, so these do not count.
         dsession: Any = self._config.pluginmanager.get_plugin("dsession")
         if self._config.option.maxworkerrestart is None and dsession._max_worker_restart:

@@ -15,6 +15,7 @@ from gradharness.core.findings import finding
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName, Phase
 from gradharness.core.results import Finding
+from gradharness.core.threads import each
 from gradharness.core.trees import modules_built
 from gradharness.hooking.recorder import Recorder
 from gradharness.hooking.widening import widening
@@ -106,16 +107,15 @@ class Trial:
 
     def at(self, leaves: Sequence[Leaf], number: int = 0) -> Self:
         """Return an unguarded trial at other inputs. `number` picks its random cotangent."""
-        problem = replace(self.problem, leaves=leaves)
-        return type(self)(problem, kinds.random(self.policy.seed + number), guarded=False)
+        problem, known = replace(self.problem, leaves=leaves), dict[Hashable, object]()
+        if any(leaf.is_widened for leaf in leaves):  # It cannot tell by itself what a cast is for.
+            known = {("widens", f): self._widens(f) for f in (problem.subject, problem.reference)}
+        cotangents = kinds.random(self.policy.seed + number)
+        return type(self)(problem, cotangents, guarded=False, known=known)
 
     @cached_property
     def widened(self) -> Self:
-        """An unguarded trial that is float64 throughout, with the same cotangent."""
-        functions = self.problem.subject, self.problem.reference
-        known: dict[Hashable, object] = {("widens", f): self._widens(f) for f in functions}
-        problem = replace(self.problem, leaves=self.float64_leaves)
-        return type(self)(problem, self._cotangents, guarded=False, known=known)
+        return self.at(self.float64_leaves)
 
     def finding(self, check: CheckName, phase: Phase, message: str, **details: Any) -> Finding:
         """Return a finding against the function as a whole."""
@@ -527,7 +527,8 @@ def in_float64(leaves: Sequence[Leaf]) -> bool:
 
 
 def widened(leaves: Iterable[Leaf]) -> list[Leaf]:
-    return [leaf.widened() for leaf in leaves]
+    leaves = list(leaves)
+    return each(Leaf.widened, leaves, sum(leaf.value.size for leaf in leaves))
 
 
 def renamed(leaves: Iterable[Leaf], role: str, **changes: Any) -> list[Leaf]:

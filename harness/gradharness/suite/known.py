@@ -9,9 +9,8 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from gradharness.cases.schema.sections import Known
-from gradharness.core.names import CheckName
+from gradharness.core.names import CheckName, lies_in
 from gradharness.core.results import Finding, Kind, Result
-from gradharness.core.trees import lies_in
 
 
 def applicable(entries: Sequence[Known], kind: Kind, backend: str, device: str) -> list[Known]:

@@ -42,11 +42,13 @@ def watch(backend):
 
 @pytest.fixture
 def events(watch):
-    """Runs a function, and gives (check, phase, count) for each event that is not a note."""
+    """Runs a function, and gives (check, phase, count) for each read of an element, fused or not,
+    and for each other event that is not a note."""
 
     def run(function, *args):
         seen = tally(watch(function, *args).events)
-        return [(event.check, event.phase, event.count) for event in seen if not event.note]
+        kept = [event for event in seen if not event.note or event.check == "scalar_index"]
+        return [(event.check, event.phase, event.count) for event in kept]
 
     return run
 

@@ -16,7 +16,7 @@ wrong = with_rule(jnp.square, lambda g, x: 3 * x * g)
         lambda x: wrong(x) if jax.default_backend() == "gpu" else x * x,
         lambda x: wrong(x) if jax.devices()[0].platform == "gpu" else x * x,
         lambda x: wrong(x) if jax.devices("gpu") else x * x,
-        lambda x: jax.lax.platform_dependent(x, cuda=wrong, default=jnp.square),
+        jax.jit(lambda x: jax.lax.platform_dependent(x, cuda=wrong, default=jnp.square)),
     ],
 )
 def test_the_branch_for_a_gpu_is_checked(f, device):

@@ -138,7 +138,9 @@ def test_sync(source, waits, cuda, device):
         eval(code, {"torch": torch, "x": x.detach(), "__name__": __name__})
         return x * x
 
-    assert result_of(f, X, device=device, **options).outcome == "passed"
+    assert failed(result_of(f, X, device=device, **options)) == (
+        {"transfer"} if "pin" in source else set()
+    )
     assert failed(result_of(f, X, device=device, checks="sync", **options)) == (
         {"sync"} if waits else set()
     )

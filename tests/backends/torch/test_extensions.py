@@ -42,5 +42,5 @@ def test_a_cpp_function_is_tried_as_a_python_one_is(device, product):
     for fault in CAUGHT_BY.keys() - {"none"}:
         assert "Product::backward" in said(results[fault]), fault
         assert {found.file for found in results[fault].findings} == {__file__}
-    # A Python rule beside it is no longer the only suspect.
-    assert "ran: Product::backward, test_extensions.py:" in said(judged("doubles", sine))
+    # A Python rule beside it is cleared.
+    assert judged("doubles", sine).findings[0].message.endswith("ran: Product::backward")

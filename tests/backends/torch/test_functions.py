@@ -118,6 +118,5 @@ def test_a_rule_with_a_backward_pass_of_its_own(device):
 
     arguments = lambda m, x: function(forward, backward).apply(m, x), torch.nn.Linear(2, 2), X
     result = result_of(*arguments, device=device)
-    assert result.outcome == "skipped"
-    assert "adds to `.grad`" in result.reason
+    assert [leaf.verdict for leaf in result.leaves] == ["right"] * 3
     assert result_of(*arguments, wrt="x", device=device).outcome == "passed"

@@ -190,7 +190,7 @@ def scaled(backward):
     ("backward", "expected"),
     [
         (lambda ctx, g: (None, 2 * g.double()), {"dtype"}),
-        (lambda ctx, g: (None, 2 * g[None]), {"shape"}),
+        (lambda ctx, g: (None, 2 * g[1:]), {"shape"}),
         (lambda ctx, g: (None, torch.ones(3)), {"device"}),
         (lambda ctx, g: (None, np.ones(3, "float32")), {"device", "structure"}),
         (lambda ctx, g: 2 * g, {"structure"}),
@@ -206,8 +206,8 @@ def test_what_a_native_backward_returns_is_seen_untidied(backward, expected, x, 
 
 
 def test_a_native_backward_is_inspected_on_the_host_too():
-    apply = scaled(lambda ctx, g: (None, 2 * g[None]))
-    with pytest.raises(CheckFailed, match=r"Scale.backward returns for a is float32\[1, 3\]"):
+    apply = scaled(lambda ctx, g: (None, 2 * g[1:]))
+    with pytest.raises(CheckFailed, match=r"Scale.backward returns for a is float32\[2\]"):
         gradharness.check(lambda a: apply(2, a), torch.ones(3), device="cpu")
 
 

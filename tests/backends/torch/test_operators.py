@@ -29,7 +29,7 @@ def double(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("spoil", "expected"),
-    [(torch.Tensor.double, ["dtype"]), (lambda g: g[None], ["shape"]), (torch.clone, [])],
+    [(torch.Tensor.double, ["dtype"]), (lambda g: g[1:], ["shape"]), (torch.clone, [])],
 )
 def test_the_gradients_of_a_list(spoil, expected, device):
     op = operator(scale_each, lambda ctx, gs: (None, [2 * gs[0], spoil(2 * gs[1])], sum(gs)))

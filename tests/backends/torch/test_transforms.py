@@ -118,12 +118,14 @@ def test_a_tensor_that_f_closes_over_gets_no_gradient(backend, x):
     assert weight.grad is None
 
 
-def test_a_reentrant_checkpoint_is_a_limit_and_no_finding(backend, x):
+def test_a_reentrant_checkpoint_has_a_first_derivative_alone(backend, x):
     def f(xs):
         return [checkpoint(torch.sin, xs[0], use_reentrant=True)]
 
-    with pytest.raises(Unsupported, match="use_reentrant"):
-        derivative(backend, "reverse", f)([x])
+    first = derivative(backend, "reverse", f)
+    assert torch.allclose(first([x])[0], x.cos())
+    with pytest.raises(Unsupported, match="backward pass of its own"):
+        derivative(backend, "reverse", first)([x])
 
 
 def test_operations_are_counted_by_line_in_both_passes(backend, dev):

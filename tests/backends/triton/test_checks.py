@@ -223,7 +223,7 @@ def test_a_kernel_whose_timing_spoils_its_first_result(outcome):
     assert "in which accumulate is autotuned" in found.message
 
 
-@torch.library.triton_op("gradharness_tests::double", mutates_args=())
+@torch.library.triton_op("gradharness_tests::doubled_by_a_kernel", mutates_args=())
 def double(x: torch.Tensor, stored: int) -> torch.Tensor:
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     torch.library.wrap_triton(masked)[(3,)](x.contiguous(), out, N, stored, N)

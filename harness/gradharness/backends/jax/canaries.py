@@ -67,6 +67,8 @@ def _simulation(pair: DevicePair, x: Any) -> Iterator[bool]:
     yield jax.default_device.get_global() == x.device
     for module in (jax, _private.xla_bridge):
         yield all(len(d) > 1 or d == [x.device] for d in (module.devices(), module.local_devices()))
+    yield jax.default_backend() == x.device.platform == "gpu"
+    yield jax.lax.platform_dependent(cuda=lambda: "gpu", default=lambda: None) == "gpu"
     with jax.default_device(pair.host):
         on_host = jax.device_put(_VALUES)
     yield pair.place_of(on_host) == "host"

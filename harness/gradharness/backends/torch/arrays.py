@@ -60,7 +60,7 @@ def _unreadable(array: Array) -> str | None:
 
 
 def put(leaf: Leaf, device: object) -> Array:
-    buffer, strides = leaf.memory()
+    buffer, strides = leaf.memory(copy=getattr(device, "type", None) != "cuda")  # An upload copies.
     offset, conjugated = leaf.view.offset, leaf.view.conjugated
     if offset:
         buffer = np.concatenate([np.full(offset, GAP, buffer.dtype), buffer])

@@ -23,8 +23,8 @@ from gradharness.cases.schema.ranks import evened
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
-from gradharness.core.names import GUARDS
-from gradharness.core.trees import Flat, lies_in
+from gradharness.core.names import GUARDS, lies_in
+from gradharness.core.trees import Flat
 from gradharness.oracle.thresholds import Tolerance
 from gradharness.run.by_design import by_design
 from gradharness.run.capture import capture

@@ -268,11 +268,16 @@ class _Examiner:
     def _with_other_random_numbers(self, run: Observation, notes: list[str]) -> Examination:
         """Judge a gradient in its own dtype, since the float64 run drew another mask."""
         trial, moving = self.trial, self.differences.space.spans
+        only_there = [
+            *notes,
+            "f draws other random numbers in float64, where alone it was verified",
+        ]
+        if not (trial.ran_rules or is_cheap(self.differences.scale)):
+            return self._result(notes=only_there)  # A model's few digits would resolve nothing.
         narrow = FiniteDifferences(trial, self.subject, trial.problem.leaves, trial.outputs, moving)
+        narrow.by_leaf = False
         alone = self._against_differences(narrow, run)
-        if alone.doubt:
-            notes = [*notes, "f draws other random numbers in float64, where alone it was verified"]
-        return self._result(alone.findings, notes)
+        return self._result(alone.findings, only_there if alone.doubt else notes)
 
     def _against_differences(self, differences: FiniteDifferences, run: Observation) -> Examination:
         """Put the user's gradient itself to finite differences, with room for its rounding."""

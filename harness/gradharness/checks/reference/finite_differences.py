@@ -13,6 +13,7 @@ import numpy as np
 from gradharness.core.dtypes import HostArray, is_complex
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
+from gradharness.core.threads import each
 from gradharness.oracle.comparison import relative_distance, same_shapes
 from gradharness.oracle.coordinates import (
     Coordinates,
@@ -21,6 +22,7 @@ from gradharness.oracle.coordinates import (
     as_vector,
     norm,
     random_direction,
+    sum_and_norm,
 )
 from gradharness.oracle.rounding import Values
 from gradharness.oracle.slopes import Claim, LocalFunction, Slope
@@ -59,6 +61,7 @@ class FiniteDifferences:
         self.space = Coordinates(leaves, moving)
         self.scale = self.space.scale()
         self.rounding = 0.0  # the epsilon of any rounding that was found inside the function
+        self.by_leaf = not trial.policy.excuse_singular_points  # whether each must be resolved
         self._rng = Stream.DIRECTIONS.generator(trial.policy.seed)
         self._verified: Verdict | None = None
         y = self._flat(outputs)
@@ -113,8 +116,7 @@ class FiniteDifferences:
             claim = claim.with_gradient(np.where(finite, claim.gradient, 0))
         if not self.f.y.size or not scale.any():
             return None
-        by_leaf = not self.trial.policy.excuse_singular_points
-        vanishing = partial(self._vanishing, cotangents, gradients) if by_leaf else None
+        vanishing = partial(self._vanishing, cotangents, gradients) if self.by_leaf else None
         verdict = verify(claim, self.space, scale, self._rng, vanishing)
         self.coarsen(verdict.claim.f.epsilon)
         if verdict.answer == "right" and not self._verified and finite.all():
@@ -163,17 +165,21 @@ class FiniteDifferences:
             measured = claim.measured(direction, _SHORT_STEP)
         else:
             measured = claim.gap(direction).right
-        terms = np.nan_to_num(claim.gradient * direction, posinf=0, neginf=0)
-        error = abs(measured - terms.sum()) / (max(norm(terms), abs(measured)) or 1)
+        finite = np.isfinite(claim.gradient)
+        gradient = claim.gradient if finite.all() else np.where(finite, claim.gradient, 0)
+        found, size = sum_and_norm(gradient, direction)
+        error = abs(measured - found) / (max(size, abs(measured)) or 1)
         return float(np.nan_to_num(error, nan=np.inf))
 
     def distance(self, found: Values, right: Values) -> float:
         """Return how far one gradient is from another, as a direction weighs their elements."""
-        errors, sizes = [], []
-        for leaf in self.space.moving:
+
+        def norms(leaf: Leaf) -> tuple[float, float]:
             scale, path = np.abs(self.space.part(self.scale, leaf)), leaf.path
-            errors.append(norm(as_vector([(found[path] - right[path]) * scale])))
-            sizes.append(norm(as_vector([right[path] * scale])))
+            error = (found[path] - right[path]) * scale
+            return norm(as_vector([error])), norm(as_vector([right[path] * scale]))
+
+        errors, sizes = zip(*each(norms, self.space.moving, self.scale.size), strict=True)
         return float(np.nan_to_num(math.hypot(*errors) / (math.hypot(*sizes) or np.inf), posinf=0))
 
     def _vanishing(
@@ -208,8 +214,11 @@ class FiniteDifferences:
             return not claim.gradient.any()
         known = self._verified
         direction, slope = (known.direction, known.gap.slope) if known else self._sample
-        claimed, measured = claim.gradient * direction, claim.cotangent * slope.value
-        error, size = abs(claimed.sum() - measured.sum()), norm(claimed) + norm(measured)
+        (claimed, size), measured = (
+            sum_and_norm(claim.gradient, direction),
+            claim.cotangent * slope.value,
+        )
+        error, size = abs(claimed - measured.sum()), size + norm(measured)
         error_bar = norm(claim.cotangent * slope.error_bar)
         if claim.cotangent.size > np.count_nonzero(claim.cotangent):
             # Where the cotangent picks outputs that are flat, the others set the scale.

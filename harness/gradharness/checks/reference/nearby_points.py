@@ -24,13 +24,13 @@ def nearby_distance(reference: Reference) -> float:
 def nearby_leaves(reference: Reference) -> Iterator[list[Leaf]]:
     """Yield a point just beside the input, then one that is likelier to be in f's domain."""
     for outward in (True, False):
-        yield moved_leaves(reference, nearby_distance(reference), outward=outward)
+        yield _moved(reference, nearby_distance(reference), outward=outward)
 
 
 def another_example(reference: Reference, number: int, only: str | None = None) -> Trial:
     """Return a trial with another cotangent, and other values in all leaves or in `only` one."""
     trial, leaves = reference.trial, reference.trial.problem.leaves
-    pairs = zip(leaves, moved_leaves(reference, number / 8, outward=False), strict=True)
+    pairs = zip(leaves, _moved(reference, number / 8, outward=False), strict=True)
     with suppress(RunFailed):
         other = trial.at([new if only in (None, old.path) else old for old, new in pairs], number)
         if same_shapes(other.outputs, trial.outputs):
@@ -66,7 +66,7 @@ def larger_examples(trial: Trial) -> Iterator[Trial]:
     leaves, recorder = trial.problem.leaves, trial.recorder
     first = next((leaf for leaf in leaves if leaf.grad and leaf.value.ndim), None)
     # Nothing holds compiled code to its arrays' bounds, and a mesh needs sizes that it divides.
-    unchecked = recorder.compiled_rules or (recorder.kernels and trial.backend.device != "sim")
+    unchecked = recorder.compiled_rules or trial.backend.device == "cuda"
     if first is None or unchecked or trial.problem.ranks or any(x.sharding for x in leaves):
         return
     for axis in (0,) if recorder.kernels or first.value.ndim == 1 else (0, -1):
@@ -110,7 +110,7 @@ def _with_other_constants(leaf: Leaf, trial: Trial) -> Leaf:
     return leaf
 
 
-def moved_leaves(reference: Reference, distance: float, *, outward: bool) -> list[Leaf]:
+def _moved(reference: Reference, distance: float, *, outward: bool) -> list[Leaf]:
     """Move each element by up to `distance` of its size: either way, or only towards zero."""
     trial = reference.trial
     moving = {leaf.path for leaf in trial.differentiated}

@@ -15,10 +15,11 @@ from gradharness.checks.variants.driver import Pair, Variant
 from gradharness.core.dtypes import HostArray
 from gradharness.core.leaves import Leaf
 from gradharness.oracle.comparison import all_finite, same_shapes
-from gradharness.oracle.rounding import Values, magnitude
+from gradharness.oracle.rounding import Values, by_path, magnitude
 from gradharness.oracle.thresholds import TF32
 from gradharness.run.cotangents import ONES, constant
 from gradharness.run.observe import RunFailed, values
+from gradharness.run.trial import renamed
 
 # As exponents of two. `GradScaler` starts at 16, and a mean over millions of elements gives -24.
 _LARGE, _SMALL = 16, -24
@@ -33,7 +34,9 @@ def scaled(trial: NumericTrial) -> Iterator[Variant]:
     def run(factor: float) -> list[Pair]:
         cotangents = {path: g.holding(g.value * factor) for path, g in first.cotangents.items()}
         other = trial.run(cotangents)
-        gradients = {path: g / factor for path, g in values(other.gradients).items()}
+        gradients = by_path(
+            lambda path: other.gradients[path].value / factor, values(other.gradients)
+        )
         if _may_use_float16(trial) and not all_finite(gradients):
             return []  # A loss scaler sees that, and takes a smaller scale.
         return [Pair(trial, first, values(other.outputs), gradients)]
@@ -88,9 +91,9 @@ def negated(trial: NumericTrial) -> Iterator[Variant]:
 def _exponents(trial: NumericTrial) -> list[int]:
     """Return the largest and the smallest scale that the dtypes hold."""
     first = trial.observation
-    arrays = [*values(first.gradients).values(), *values(first.cotangents).values()]
-    sizes = list(map(magnitude, arrays))
-    if not (peaks := [math.log2(size.max()) for size in sizes if size.any()]):
+    arrays = values(first.gradients) | values(renamed(first.cotangents.values(), "cotangent"))
+    sizes = by_path(lambda path: magnitude(arrays[path]).max(initial=0), arrays)
+    if not (peaks := [math.log2(size) for size in sizes.values() if size]):
         return []
     low, high = _FLOAT16_RANGE if _may_use_float16(trial) else _WIDER_RANGE
     large = min(_LARGE, math.floor(high - max(peaks)))

@@ -7,10 +7,9 @@ from typing import cast, get_args
 
 from gradharness.backends.training import Mode, Trains
 from gradharness.checks.numeric_trial import NumericTrial
-from gradharness.checks.reference.nearby_points import moved_leaves
 from gradharness.checks.variants.driver import Pair, Variant
 from gradharness.core.errors import Unsupported
-from gradharness.oracle.comparison import identical, same_shapes, within
+from gradharness.oracle.comparison import all_finite, identical, same_shapes, within
 from gradharness.oracle.rounding import Values
 from gradharness.oracle.thresholds import rounding_rtol
 from gradharness.run.loop import Loop
@@ -36,7 +35,7 @@ def later_steps(trial: NumericTrial) -> Iterator[Variant]:
 
     def after_update(loop: Loop) -> Values | None:
         try:
-            loop.update(moved_leaves(trial.reference, 1 / 8, outward=False))
+            loop.update([x.holding(x.value * 0.875) if x.grad else x for x in leaves])
             loop.step(cotangents)
         except RunFailed:
             return None  # f is not defined there.
@@ -58,7 +57,8 @@ def later_steps(trial: NumericTrial) -> Iterator[Variant]:
         return loop.step(cotangents)
 
     yield _variant(trial, "in a second training step, after an update,", after_update)
-    if trial.ran_rules and not trial.policy.added_loss:
+    finite = all(all_finite(values(run.gradients)) for _, run in trial.runs_by_cotangent())
+    if trial.ran_rules and finite and not trial.policy.added_loss:
         yield _variant(
             trial, "added to the gradient of an earlier step, which is zero,", accumulated
         )

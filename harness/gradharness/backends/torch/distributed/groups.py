@@ -31,10 +31,12 @@ from gradharness.backends.torch.distributed.threads import (
     wait_until,
 )
 from gradharness.backends.torch.hooks import origins
+from gradharness.backends.torch.sim import is_simulated
 from gradharness.core.errors import Unsupported
 from gradharness.core.source_lines import Site
 from gradharness.core.trees import Array
 from gradharness.hooking.patching import patched
+from gradharness.hooking.recorder import quiet
 
 T = TypeVar("T")
 
@@ -230,11 +232,18 @@ class _Post:
                     _require_contiguous(tensor)
         with unseen():
             self.data = _copied(data)
+            self.finish_work()
             shapes = dict.fromkeys(
                 f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}"
                 for t in self.inputs or self.outputs
             )
         self.call = Call(f"{what} of {', '.join(shapes)}", origins.responsible()[0])
+
+    def finish_work(self) -> None:
+        """Wait for a real GPU: the ranks queue their work on streams that know nothing of ours."""
+        if any(t.is_cuda and not is_simulated(t.device) for t in (*self.inputs, *self.outputs)):
+            with quiet():
+                torch.cuda.synchronize()
 
     def deliver(self) -> None:
         results = _tensors(self.data[0] if isinstance(self.data, tuple) else self.data)
@@ -242,6 +251,7 @@ class _Post:
             for output, result in zip(self.outputs, results, strict=True):
                 if not self.call.what.startswith("send"):
                     output.data.copy_(result)  # Autograd does not see a collective's write.
+            self.finish_work()
 
 
 def _copied(data: Any) -> Any:
@@ -270,6 +280,7 @@ class _Meeting:
             except (_SizesDiffer, IndexError) as error:
                 how = "give a collective sizes that do not fit"
                 raise RanksDisagree(*self._described(how)) from error
+            posts[0].finish_work()
             self.is_done = True
         return self.is_done
 
