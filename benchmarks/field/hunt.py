@@ -1,0 +1,224 @@
+"""Sweep the frameworks' own functions for wrong derivatives.
+
+    python benchmarks/field/hunt.py [SWEEP ...] [--jobs N] [-k TEXT] [--device D]
+
+`torch-points`, `jax-points` and `scipy` try each function of one to three numbers at special
+values. `opinfo` and `modules` run every check on torch's own samples, in several dtypes. The first
+failure of each check is printed for each function. Confirm it without gradharness before you
+believe it: docs/findings.md says what became of those that were seen.
+"""
+
+import argparse
+import functools
+import importlib
+import inspect
+import itertools
+import multiprocessing
+import os
+import time
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from gradharness import CheckFailed, NotVerified, check
+from gradharness.api.check import pose
+from gradharness.checks.runner import run
+from gradharness.run.problem import Policy
+
+POINTS = {
+    1: [(x,) for x in (0.37, 0, 1, -1, 2, -2, 0.5, -0.5, 3, 1e-8, -1e-8, 25, -25, 100, -100)],
+    2: [*itertools.product((0.37, 0, 1, -1, 2), (1.3, 0, 1, -1, 2)), (100, 100), (-100, 1.3)],
+    3: [*itertools.product((0.6, 0, 1, -1), (1.3, 1, 2), (0.37, 0, 1))],
+}
+COMPLEX_POINTS = [(z,) for z in (0.3 + 0.4j, -1.3 + 0.4j, -1.3 - 2.4j, 1j, 0j, 0.5 + 0j)]
+NUMERIC = {"error", "finite", "gradient", "linearity", "layout", "repeatable", "mutation", "memory"}
+NUMERIC |= {"training", "value", "forward_mode", "second_order", "batched", "shape", "dtype"}
+_JAX_MODULES = ["jax.numpy", "jax.nn", "jax.lax", "jax.scipy.special"]
+_SAMPLES = 3
+
+
+def at_points(f, array, device):
+    """Yield each result at a special point, for the fewest numbers that f takes."""
+    for count, points in POINTS.items():
+        with suppress(Exception):
+            y = f(*(array(np.array([x])) for x in points[0]))
+            if "float" in str(y.dtype) and y.shape in ((), (1,)):
+                break
+    else:
+        return
+    yield from _at(f, array, device, points, float)
+    with suppress(Exception):
+        if count == 1 and f(array(np.array([1j]))).shape == y.shape:
+            yield from _at(f, array, device, COMPLEX_POINTS, complex)
+
+
+def _at(f, array, device, points, kind):
+    # As for a fuzzed draw: a pole or a kink is no fault, and one compiled program serves for all.
+    policy = Policy().for_fuzzing()
+    arguments = [array(np.array([x], kind)) for x in points[0]]
+    problem = pose(lambda *x: f(*x), arguments, {}, policy, device)[1]
+    for point in points:
+        leaves = [leaf.holding([x]) for leaf, x in zip(problem.leaves, point, strict=True)]
+        result = run(replace(problem, leaves=leaves), {"finite", "gradient", "error"})
+        if not any(found.phase == "forward" for found in result.findings):  # outside its domain
+            yield f"at {point}", result
+
+
+def _checked(f, *args, **options):
+    try:
+        return check(f, *args, allow="any", **options)
+    except (CheckFailed, NotVerified) as failure:
+        return failure.result
+
+
+def jax_points(name, device):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    module, _, attribute = name.rpartition(".")
+    yield from at_points(
+        getattr(importlib.import_module(module), attribute), jax.numpy.asarray, device
+    )
+    jax.clear_caches()
+
+
+def jax_names():
+    modules = map(importlib.import_module, _JAX_MODULES)
+    skipped = ("load", "save", "from", "set_", "print", "stop_gradient", "empty", "rng_")
+    return [
+        f"{module.__name__}.{name}"
+        for module in modules
+        for name, f in vars(module).items()
+        if callable(f) and not inspect.isclass(f) and not name.startswith(("_", *skipped))
+    ]
+
+
+@functools.cache
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db if op.supports_autograd}
+
+
+def torch_points(name, device):
+    import torch
+
+    yield from at_points(operators()[name].op, torch.tensor, device)
+
+
+def elementwise_names():
+    return [name for name, op in operators().items() if "Ufunc" in type(op).__name__]
+
+
+def opinfo(name, device):
+    import torch
+
+    op = operators()[name]
+    for dtype in (torch.float32, torch.complex64, torch.bfloat16):
+        if dtype not in op.supported_backward_dtypes("cpu"):
+            continue
+        torch.manual_seed(0)
+        samples = [s for s in op.sample_inputs("cpu", dtype, requires_grad=True) if _is_small(s)]
+        count = _SAMPLES if dtype == torch.float32 else 1
+        for sample in samples[:: -max(len(samples) // count, 1)][:count]:
+            # The wrappers keep a matrix symmetric, or leave out what has no single derivative.
+            def f(x, args, kwargs, sample=sample):
+                result = op.gradcheck_wrapper(op.op, x, *args, **kwargs)
+                return sample.output_process_fn_grad(result)
+
+            with suppress(TypeError, ValueError):  # It has no array to differentiate.
+                result = _checked(f, sample.input, sample.args, sample.kwargs, device=device)
+                yield f"{dtype}, {sample.summary()}", result
+
+
+def _is_small(sample):
+    import torch
+
+    leaves = torch.utils._pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
+    sizes = [x.numel() for x in leaves if isinstance(x, torch.Tensor)]
+    return bool(sizes) and 0 < min(sizes) <= max(sizes) <= 2000
+
+
+@functools.cache
+def module_infos():
+    from torch.testing._internal.common_modules import module_db
+
+    return {info.name: info for info in module_db}
+
+
+def modules(name, device):
+    import torch
+
+    torch.manual_seed(0)
+    info = module_infos()[name]
+    samples = info.module_inputs_func(info, "cpu", torch.float32, True, True)
+    for sample in samples[:: -max(len(samples) // 2, 1)][:2]:
+        made, given = sample.constructor_input, sample.forward_input
+        with suppress(TypeError, ValueError, AttributeError):
+            module = info.module_cls(*made.args, **made.kwargs)
+            yield sample.desc, _checked(module, *given.args, kwargs=given.kwargs, device=device)
+
+
+def scipy(name, device):
+    import jax
+    import torch
+    from scipy import special
+
+    jax.config.update("jax_enable_x64", True)
+    f = getattr(special, name)
+    for array in (torch.tensor, jax.numpy.asarray):
+        for where, result in at_points(f, array, device):
+            if not any("numpy()" in found.message for found in result.findings):
+                yield f"{result.backend} {where}", result
+
+
+def scipy_names():
+    from scipy.special import _support_alternative_backends as portable
+
+    return [*(info.name for info in portable._special_funcs), "logsumexp", "softmax", "log_softmax"]
+
+
+SWEEPS = {
+    "torch-points": (elementwise_names, torch_points),
+    "jax-points": (jax_names, jax_points),
+    "scipy": (scipy_names, scipy),
+    "opinfo": (lambda: list(operators()), opinfo),
+    "modules": (lambda: list(module_infos()), modules),
+}
+
+
+def hunt(sweep, device, name):
+    """Return the counts of outcomes, and a line for the first failure of each check."""
+    warnings.simplefilter("ignore")
+    counts, lines = Counter(), {}
+    for where, result in SWEEPS[sweep][1](name, device):
+        found = [one for one in result.findings if one.check in NUMERIC]
+        counts["failed" if found else result.outcome.replace("failed", "passed")] += 1
+        for one in found:
+            said = " / ".join(one.message.splitlines()[:3])[:220]
+            lines.setdefault(one.check, f"{name} {where[:160]}\n    {one.check}: {said}")
+    return counts, list(lines.values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("sweeps", nargs="*", default=list(SWEEPS))
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("-k", default="", help="only the functions whose name contains this")
+    parser.add_argument("--device", default="auto")
+    given = parser.parse_args()
+    os.environ |= {"SCIPY_ARRAY_API": "1", "OMP_NUM_THREADS": "1"}
+    for chosen in given.sweeps:
+        names = [name for name in SWEEPS[chosen][0]() if given.k in name]
+        total, started = Counter(), time.perf_counter()
+        with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
+            for outcomes, failures in pool.map(
+                functools.partial(hunt, chosen, given.device), names
+            ):
+                total += outcomes
+                print(*failures, sep="\n", end="\n" * bool(failures), flush=True)
+        print(f"== {chosen}: {dict(total)} in {time.perf_counter() - started:.0f} s", flush=True)
