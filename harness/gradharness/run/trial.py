@@ -20,7 +20,7 @@ from gradharness.core.trees import modules_built
 from gradharness.hooking.recorder import Recorder
 from gradharness.hooking.widening import widening
 from gradharness.hooking.write_detection import Write
-from gradharness.oracle.comparison import relative_distance, same_shapes, within
+from gradharness.oracle.comparison import identical, relative_distance, same_shapes, within
 from gradharness.oracle.rounding import Values
 from gradharness.oracle.thresholds import (
     CASTS_MOVE_RTOL,
@@ -54,6 +54,7 @@ T = TypeVar("T")
 
 _LEAVES_TRIED_ALONE = 4
 _OTHER_SEEDS = 4
+_FEW_ELEMENTS = 2000
 
 
 class Trial:
@@ -459,9 +460,10 @@ class Trial:
         first, rtol = self.observation, gross_rtol(self.epsilon) / 4
         for offset in range(1, 1 + _OTHER_SEEDS):
             run = self.run(seed=self.policy.seed + offset)
-            pairs: list[tuple[Values, Values]] = [(values(run.outputs), self.outputs)]
-            if self.has_zero_inputs:
-                pairs.append((values(run.gradients), values(first.gradients)))
+            pairs = (
+                (values(run.outputs), self.outputs),
+                (values(run.gradients), values(first.gradients)),
+            )
             if not all(same_shapes(*pair) and within(*pair, rtol) for pair in pairs):
                 return True
         return self.epsilon >= TF32 and self.draws.in_16_bits
@@ -473,10 +475,24 @@ class Trial:
             return self.inspect(self.backend.inspector.draws, subject, self.problem.leaves)
         return Draws()
 
-    @property
-    def has_zero_inputs(self) -> bool:
-        """Whether an input holds a zero, over which a random mask changes only the gradient."""
-        return not all(leaf.value.all() for leaf in self.problem.leaves if leaf.grad)
+    def drew_other_numbers(
+        self, outputs: Values, gradients: tuple[Values, Values] | None = None
+    ) -> bool:
+        """Return whether other random numbers explain a run's gross difference from the first."""
+        rtol = gross_rtol(self.epsilon) / 4
+        if not same_shapes(outputs, self.outputs) or not within(outputs, self.outputs, rtol):
+            return self.is_random
+        if gradients is None or not self._may_hide_a_mask(outputs):
+            return False
+        return relative_distance(*gradients) > rtol and self.is_random
+
+    def _may_hide_a_mask(self, outputs: Values) -> bool:
+        """A mask over zeros changes only the gradient, and one inside a loss hardly shows in it."""
+        if sum(leaf.value.size for leaf in self.differentiated) > _FEW_ELEMENTS:
+            return not identical(outputs, self.outputs)
+        has_zeros = not all(leaf.value.all() for leaf in self.differentiated)
+        is_loss = sum(output.size for output in outputs.values()) == 1
+        return has_zeros or (is_loss and not identical(outputs, self.outputs))
 
     # For hand-written rules, which often have a path for a frozen input or an unused output
 

@@ -26,6 +26,7 @@ from gradharness.run.trial import Trial
 GIVE_A_REFERENCE = (
     "give a `reference`, a plain function with the same arguments that runs in float64"
 )
+_OTHER_NUMBERS = "f draws other random numbers than the float64 run"
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,12 @@ def choose_reference(trial: Trial) -> Reference:
     if trial.problem.value_reference:  # The values differ by design.
         agreed = Comparison([], trial.epsilon, 0.0)
         return Reference(trial, given, trial.float64_leaves, outputs, agreed)
+    if trial.drew_other_numbers(outputs):
+        return _subject_in_float64(trial, _OTHER_NUMBERS)
     comparison = compare_outputs(trial, Precision.declared(trial), own, outputs, "verified")
     if comparison.mismatches:
         if trial.is_random:
-            return _subject_in_float64(trial, "f draws other random numbers than the float64 run")
+            return _subject_in_float64(trial, _OTHER_NUMBERS)
         if given is subject and float64_is_garbage(trial, subject):
             caveat = "f gives nonsense in float64, as a kernel for one dtype does"
             return _subject_as_it_is(trial, caveat)
@@ -114,7 +117,10 @@ def _subject_as_it_is(trial: Trial, caveat: str) -> Reference:
 def _subject_in_float64(trial: Trial, caveat: str) -> Reference:
     """Fall back on the subject in float64, which can at least be held to itself."""
     subject = trial.problem.subject
-    if not trial.runs_in_float64(subject) or float64_is_garbage(trial, subject):
+    # Only a hand-written kernel misreads float64, and asking costs a whole verification.
+    if not trial.runs_in_float64(subject) or (
+        trial.ran_rules and float64_is_garbage(trial, subject)
+    ):
         return _subject_as_it_is(trial, caveat)
     outputs = trial.float64_outputs(subject)
     return Reference(trial, subject, trial.float64_leaves, outputs, caveat=caveat)

@@ -45,7 +45,7 @@ from gradharness.run.trial import in_float64
 
 MISSHAPEN = "a gradient does not have its input's shape"
 _NOT_FINITE = "the value of f is not finite"
-_FEW_OUTPUTS, _FEW_LEAVES = 4, 12
+_FEW_OUTPUTS, FEW_LEAVES = 4, 12
 _WORTH_A_NOTE = 1e-5  # a resolution coarser than this
 
 
@@ -207,6 +207,8 @@ class _Examiner:
         if self.reference.comparison is None:
             return self._with_other_random_numbers(run, notes)
         found, right = self._comparable(values(run.gradients), verified)
+        if is_own and trial.drew_other_numbers(self.reference.outputs, (found, right)):
+            return self._with_other_random_numbers(run, notes)
         compare = partial(
             compare_gradients, trial, self.precision, found, right, run.cotangents, function
         )
@@ -216,8 +218,6 @@ class _Examiner:
         if comparison.mismatches:
             if not is_own and self._reference_goes_first and trial.is_exact_in_float64:
                 return None
-            if is_own and trial.has_zero_inputs and trial.is_random:
-                return self._with_other_random_numbers(run, notes)
             wrong, source = comparison.mismatches, "the verified float64 gradient is"
             others = found.keys() - {m.path for m in wrong} - set(verdict.unresolved)
             return self._result(
@@ -315,7 +315,7 @@ class _Examiner:
         """Describe the verdict's leaf, and go on with the others until the rest is right."""
         wrong: list[Mismatch] = []
         # In a model one fault makes most leaves wrong, and its culprit says more than they do.
-        is_model = len(differences.space.spans) > _FEW_LEAVES
+        is_model = len(differences.space.spans) > FEW_LEAVES
         rest, most = (
             differences,
             LEAVES_NAMED if is_cheap(differences.scale) and not is_model else 1,

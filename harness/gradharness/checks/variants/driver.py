@@ -16,7 +16,7 @@ from gradharness.core.names import OPT_IN, CheckName, Phase
 from gradharness.core.results import Finding, Remark, Report
 from gradharness.oracle.comparison import Mismatch, identical, same_shapes, within
 from gradharness.oracle.rounding import Values, magnitude
-from gradharness.oracle.thresholds import DIGITS_LOST, FLOAT64_RTOL, VANISHING, gross_rtol
+from gradharness.oracle.thresholds import DIGITS_LOST, FLOAT64, FLOAT64_RTOL, VANISHING, gross_rtol
 from gradharness.run.observe import Observation, RunFailed, values
 from gradharness.run.trial import Trial
 
@@ -46,10 +46,13 @@ def compare_runs(
         return
     label, source = variant.label, variant.source
     other_numbers = Remark(check, "note", f"{label} f draws other random numbers")
+    if example.drew_other_numbers(outputs, (gradients, right)):
+        yield other_numbers
+        return
     forward = None
     if same_shapes(outputs, right_outputs):
         forward = compare_outputs(example, trial.precision, outputs, right_outputs)
-    if (forward is None or forward.mismatches) and example.is_random:
+    if forward and forward.mismatches and example.is_random:
         yield other_numbers
     elif forward is None:
         yield trial.finding(check, "forward", f"{label} the outputs have other shapes")
@@ -58,16 +61,13 @@ def compare_runs(
     elif forward.mismatches:
         what = f"{label} the value of"
         yield from findings(trial, check, "forward", forward.mismatches, what, source)
-    elif not within(gradients, right, FLOAT64_RTOL):  # The plain run is verified no further.
+    # The plain run is verified no further.
+    elif example.epsilon > FLOAT64 or not within(gradients, right, FLOAT64_RTOL):
         exact = trial.problem.reference
         wrong = compare_gradients(
             example, trial.precision, gradients, right, plain.cotangents, exact, forward=forward
         ).mismatches
-        if wrong and _is_only_rounding(wrong, right, trial, variant):
-            return
-        if wrong and example.has_zero_inputs and example.is_random:
-            yield other_numbers
-        else:
+        if wrong and not _is_only_rounding(wrong, right, trial, variant):
             yield from findings(trial, check, "backward", wrong, f"{label} the gradient of", source)
 
 
