@@ -16,10 +16,11 @@ from tests.project import SOURCE_ROOT
 
 ROOT = SOURCE_ROOT.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 def blocks(page, language):
-    pattern = rf"^(<!-- not run -->\n)?```{language}\n(.*?)^```"
+    pattern = rf"^(<!-- .{{1,60}} -->\n)?```{language}\n(.*?)^```"
     return [code for off, code in re.findall(pattern, page.read_text(), re.M | re.S) if not off]
 
 
@@ -50,15 +51,34 @@ def test_example_cases_pass(page, tmp_path):
                 except Unavailable:
                     assert item.backend == "cupy"
     assert outcomes
-    assert not {
-        n: r for n, r in outcomes.items() if r.outcome not in ("passed", "known", "skipped")
-    }
+    assert not {n: r for n, r in outcomes.items() if r.outcome not in ("passed", "known")}
+
+
+def test_the_tutorial_works_from_its_first_line_to_its_last(project):
+    pattern = r"^(?:<!-- (\w+): (\S+) -->\n)?```(\w+)\n(.*?)^```"
+    for action, argument, language, text in re.findall(pattern, TUTORIAL.read_text(), re.M | re.S):
+        if action == "file":
+            project.write(argument, text)
+        elif action == "edit":
+            old, new = ("".join(re.findall(rf"^\{sign}(.*\n)", text, re.M)) for sign in "-+")
+            assert old in (code := (project.root / argument).read_text())
+            project.write(argument, code.replace(old, new))
+        elif language == "sh":
+            finished = project.gradharness(*text.split()[1:])
+            assert finished.code == int(argument or 0), finished.output
+        else:
+            assert language == "text"
+            assert [line for line in text.splitlines() if line not in finished.output] == []
 
 
 @pytest.mark.parametrize("page", pages(lambda page: "](" in page.read_text()))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
 
 
 def test_every_page_check_and_option_is_listed():

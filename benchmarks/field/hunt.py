@@ -43,7 +43,7 @@ _SAMPLES = 3
 
 def at_points(f, array, device):
     """Yield each result at a special point, for the fewest numbers that f takes."""
-    for count, points in POINTS.items():
+    for points in POINTS.values():
         with suppress(Exception):
             y = f(*(array(np.array([x])) for x in points[0]))
             if "float" in str(y.dtype) and y.shape in ((), (1,)):
@@ -52,7 +52,7 @@ def at_points(f, array, device):
         return
     yield from _at(f, array, device, points, float)
     with suppress(Exception):
-        if count == 1 and f(array(np.array([1j]))).shape == y.shape:
+        if len(points[0]) == 1 and f(array(np.array([1j]))).shape == y.shape:
             yield from _at(f, array, device, COMPLEX_POINTS, complex)
 
 

@@ -47,10 +47,10 @@ def test_guards_agree_with_the_gpu_except_as_listed(library, expression, device)
 
 @pytest.mark.parametrize("on", ["sim", "cuda"])
 @pytest.mark.parametrize("library", FILES_OF)
-def test_at_least_98_percent_agree(library, on):
+def test_at_least_99_percent_agree(library, on):
     total = len(expressions(library))
     assert total >= 400
-    assert sum(key[:2] == (library, on) for key in LISTED) <= 0.02 * total
+    assert sum(key[:2] == (library, on) for key in LISTED) <= 0.01 * total
 
 
 def test_no_read_that_the_driver_saw_is_excused():

@@ -146,12 +146,13 @@ class _Search:
         where = f" in {part.place}" if part.place else ""
         call = f", called at {_short(part.site)}" if part.site and part.site != first.site else ""
         name = part.name if part.kind == "rule" else f"the {part.kind} {part.name}"
-        lines.append(f"{name} is wrong by itself, on the arguments that it met{where}{call}")
+        verdict = "is wrong" if self.check == "gradient" else f"fails `{self.check}`"
+        lines.append(f"{name} {verdict} by itself, on the arguments that it met{where}{call}")
         if part.place or not is_all_of_f:
             lines += [f"  {line}" for line in fault.message.splitlines()]
             case = self.write and self.write(part, first.trial.problem, self.check)
             lines += [f"  as a case of its own: {case}"] if case else []
-        lines += [f"so is {one.part.name}, at {_short(one.site)}" for one in others]
+        lines += [f"the same goes for {one.part.name}, at {_short(one.site)}" for one in others]
         return lines
 
 

@@ -15,7 +15,13 @@ import torch
 
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.hooks.origins import current_phase, origin_of, responsible
-from gradharness.backends.torch.hooks.transfers import RULES, SILENT_ON_CUDA, Rule, Transfer
+from gradharness.backends.torch.hooks.transfers import (
+    RULES,
+    SILENT_ON_CUDA,
+    SPARSE_RULES,
+    Rule,
+    Transfer,
+)
 from gradharness.backends.torch.overriding import override
 from gradharness.backends.torch.sim import lazy
 from gradharness.hooking.cpython import Function
@@ -84,6 +90,8 @@ def overriding(key: str) -> Iterator[None]:
     try:
         for name, hook in _overridable().items():
             override(library, name, key, hook)
+        for name, rule in SPARSE_RULES.items():
+            override(library, f"aten::{name}", f"Sparse{key}", functools.partial(_run, rule))
         yield
     finally:
         library.reset()

@@ -22,6 +22,7 @@ class Transfer(NamedTuple):
 
 
 Rule: TypeAlias = Callable[..., Iterable[Transfer]]  # takes the operator's arguments
+_NUMBER = Transfer("sync", "a copy of a number to the device")
 
 
 def _copy(target: Array, source: Any, non_blocking: bool = False) -> Iterator[Transfer]:
@@ -33,7 +34,7 @@ def _copy(target: Array, source: Any, non_blocking: bool = False) -> Iterator[Tr
         queued = non_blocking and target.is_pinned()
         yield Transfer("transfer", f"a copy to the host{NON_BLOCKING * queued}")
     elif not source.ndim:
-        yield from () if non_blocking else [Transfer("sync", "a copy of a number to the device")]
+        yield from () if non_blocking else [_NUMBER]
     # Whoever asks for `sync` uploads without blocking on purpose: it is that check's way out.
     elif not (non_blocking and watches_waits()):
         yield Transfer("transfer", f"a copy to the device{NON_BLOCKING * non_blocking}")
@@ -47,8 +48,10 @@ def _index(tensor: Array, indices: list[Array | None], **_: Any) -> Iterator[Tra
     given = [index for index in indices if index is not None]
     if any(map(_is_device_mask, given)):
         yield Transfer("host_read", "indexing with a mask")
-    if any(index.is_cpu and index.ndim and index.numel() for index in given):
-        yield Transfer("transfer", "indexing with a host tensor")
+    if on_host := [index for index in given if index.is_cpu and index.ndim and index.numel()]:
+        masks = all(index.dtype == torch.bool for index in on_host)
+        operation = f"a copy of a mask{NON_BLOCKING}" if masks else None
+        yield Transfer("transfer", operation or "indexing with a host tensor")
 
 
 def _index_put(
@@ -58,6 +61,12 @@ def _index_put(
     one_mask = len(given) == 1 and _is_device_mask(given[0])
     if accumulate or not (one_mask and values.is_cpu and values.numel() == 1):  # else a fill
         yield from _index(tensor, indices)
+        yield from _numbers_uploaded(values)
+
+
+def _numbers_uploaded(*arguments: Array) -> Iterator[Transfer]:
+    if any(argument.is_cpu and not argument.ndim for argument in arguments):
+        yield _NUMBER
 
 
 def _reads(operation: str, when: Callable[..., Any] = lambda *_, **__: True) -> Rule:
@@ -82,6 +91,7 @@ _STATUS = Transfer("host_read", "a linear-algebra status check", note=True)
 _LENGTHS = Transfer("transfer", "ctc_loss(), for its lengths,")
 RULES: dict[str, Rule] = {
     "copy_": _copy,
+    "where.self": _numbers_uploaded,
     "_local_scalar_dense": _reads("taking a tensor as a number"),
     "equal": _reads(
         "equal()", lambda a, b: a.shape == b.shape and a.numel() and not a.is_set_to(b)
@@ -136,6 +146,14 @@ RULES: dict[str, Rule] = {
         lambda *_, **__: [_STATUS],
     ),
 }
+
+_COALESCING = _reads(
+    "coalescing a sparse tensor",
+    lambda *args, **_: any(
+        getattr(x, "is_sparse", False) and not x.is_coalesced() and x._nnz() > 1 for x in args
+    ),
+)
+SPARSE_RULES = dict.fromkeys(("_coalesce", "mm", "addmm", "_sparse_softmax"), _COALESCING)
 
 # These derivatives read on every device but CUDA, so their reads on `sim` are not reported.
 SILENT_ON_CUDA = {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}
