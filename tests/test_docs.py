@@ -61,7 +61,8 @@ def test_the_tutorial_works_from_its_first_line_to_its_last(project):
             project.write(argument, text)
         elif action == "edit":
             old, new = ("".join(re.findall(rf"^\{sign}(.*\n)", text, re.M)) for sign in "-+")
-            assert old in (code := (project.root / argument).read_text())
+            code = (project.root / argument).read_text()
+            assert old in code
             project.write(argument, code.replace(old, new))
         elif language == "sh":
             finished = project.gradharness(*text.split()[1:])

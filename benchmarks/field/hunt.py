@@ -19,6 +19,7 @@ import time
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import replace
 
@@ -39,6 +40,15 @@ NUMERIC = {"error", "finite", "gradient", "linearity", "layout", "repeatable", "
 NUMERIC |= {"training", "value", "forward_mode", "second_order", "batched", "shape", "dtype"}
 _JAX_MODULES = ["jax.numpy", "jax.nn", "jax.lax", "jax.scipy.special"]
 _SAMPLES = 3
+# torch's internal operators, and those that are defined by their input's memory or write to it.
+_LEFT_OUT = (
+    "_",
+    "native_",
+    "torch.ops.",
+    "as_strided",
+    "nn.functional.batch_norm",
+    "nn.functional.instance_norm",
+)
 
 
 def at_points(f, array, device):
@@ -101,7 +111,11 @@ def jax_names():
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {op.full_name: op for op in op_db if op.supports_autograd}
+    return {
+        op.full_name: op
+        for op in op_db
+        if op.supports_autograd and not op.full_name.startswith(_LEFT_OUT)
+    }
 
 
 def torch_points(name, device):
@@ -204,21 +218,39 @@ def hunt(sweep, device, name):
     return counts, list(lines.values())
 
 
+def each(work, names, jobs):
+    """Yield the work on each name. After a crash, the next name is tried by itself."""
+    alone = False
+    while names:
+        try:
+            with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+                for found in pool.map(work, names[:1] if alone else names):
+                    names = names[1:]
+                    yield found
+            alone = False
+        except BrokenProcessPool:
+            if alone:
+                yield Counter(crashed=1), [f"{names[0]}\n    it ends the process"]
+                names = names[1:]
+            alone = not alone
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sweeps", nargs="*", default=list(SWEEPS))
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("-k", default="", help="only the functions whose name contains this")
+    parser.add_argument("--after", help="go on after the function of this name")
     parser.add_argument("--device", default="auto")
     given = parser.parse_args()
     os.environ |= {"SCIPY_ARRAY_API": "1", "OMP_NUM_THREADS": "1"}
     for chosen in given.sweeps:
         names = [name for name in SWEEPS[chosen][0]() if given.k in name]
+        names = names[names.index(given.after) + 1 :] if given.after in names else names
         total, started = Counter(), time.perf_counter()
-        with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
-            for outcomes, failures in pool.map(
-                functools.partial(hunt, chosen, given.device), names
-            ):
-                total += outcomes
-                print(*failures, sep="\n", end="\n" * bool(failures), flush=True)
+        for outcomes, failures in each(
+            functools.partial(hunt, chosen, given.device), names, given.jobs
+        ):
+            total += outcomes
+            print(*failures, sep="\n", end="\n" * bool(failures), flush=True)
         print(f"== {chosen}: {dict(total)} in {time.perf_counter() - started:.0f} s", flush=True)

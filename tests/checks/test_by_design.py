@@ -142,3 +142,16 @@ def test_a_grouped_product_gets_a_float64_reference():
     )
     assert (result.checks["gradient"], result.checks["value"]) == ("passed", "passed"), said(result)
     assert "does not run in float64" not in said(result)
+
+
+@pytest.mark.parametrize(("factor", "faults"), [(1, set()), (1.01, {"gradient"})])
+def test_a_function_may_seed_itself(factor, faults):
+    double = custom_vjp(lambda x: 2 * x)
+    double.backward(lambda g, x: 2 * factor * g)
+
+    def f(x):
+        torch.manual_seed(1)
+        return double(x) * torch.rand(x.shape, dtype=x.dtype, device=x.device)
+
+    result = result_of(f, X)
+    assert (failed(result), result.outcome == "passed") == (faults, not faults), said(result)

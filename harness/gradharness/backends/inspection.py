@@ -52,7 +52,7 @@ class Part:
 class Draws:
     """What f draws that finite differences cannot follow."""
 
-    in_16_bits: bool = False  # from a fixed key, which gives other numbers in a wider dtype
+    own_seed: bool = False  # whatever our seed, yet other numbers in another dtype or place
     # A sampler that is differentiated through its distribution, and not through its code.
     implicit: str | None = None
 

@@ -26,7 +26,6 @@ from gradharness.oracle.thresholds import (
     CASTS_MOVE_RTOL,
     FLOAT64,
     SAME_FUNCTION_RTOL,
-    TF32,
     gross_rtol,
     rounding_rtol,
 )
@@ -466,7 +465,11 @@ class Trial:
             )
             if not all(same_shapes(*pair) and within(*pair, rtol) for pair in pairs):
                 return True
-        return self.epsilon >= TF32 and self.draws.in_16_bits
+        return False
+
+    def may_draw_otherwise(self, *, elsewhere: bool) -> bool:
+        """Return whether a run may get other numbers. `elsewhere` is another dtype or device."""
+        return self.is_random or (elsewhere and self.draws.own_seed)
 
     @cached_property
     def draws(self) -> Draws:
@@ -476,15 +479,19 @@ class Trial:
         return Draws()
 
     def drew_other_numbers(
-        self, outputs: Values, gradients: tuple[Values, Values] | None = None
+        self,
+        outputs: Values,
+        gradients: tuple[Values, Values] | None = None,
+        *,
+        elsewhere: bool = True,
     ) -> bool:
         """Return whether other random numbers explain a run's gross difference from the first."""
         rtol = gross_rtol(self.epsilon) / 4
         if not same_shapes(outputs, self.outputs) or not within(outputs, self.outputs, rtol):
-            return self.is_random
+            return self.may_draw_otherwise(elsewhere=elsewhere)
         if gradients is None or not self._may_hide_a_mask(outputs):
             return False
-        return relative_distance(*gradients) > rtol and self.is_random
+        return relative_distance(*gradients) > rtol and self.may_draw_otherwise(elsewhere=elsewhere)
 
     def _may_hide_a_mask(self, outputs: Values) -> bool:
         """A mask over zeros changes only the gradient, and one inside a loss hardly shows in it."""

@@ -88,7 +88,7 @@ def choose_reference(trial: Trial) -> Reference:
             return _subject_as_it_is(trial, f"f does not run in float64 ({cause})")
         return replace(_subject_in_float64(trial, f"the reference raised {cause}"), at_fault=True)
     if not same_shapes(outputs, own):
-        if trial.is_random:
+        if trial.may_draw_otherwise(elsewhere=True):
             return _subject_in_float64(trial, "f draws other random numbers in float64")
         return Reference(trial, given, trial.float64_leaves, outputs)
     if trial.problem.value_reference:  # The values differ by design.
@@ -98,7 +98,7 @@ def choose_reference(trial: Trial) -> Reference:
         return _subject_in_float64(trial, _OTHER_NUMBERS)
     comparison = compare_outputs(trial, Precision.declared(trial), own, outputs, "verified")
     if comparison.mismatches:
-        if trial.is_random:
+        if trial.may_draw_otherwise(elsewhere=True):
             return _subject_in_float64(trial, _OTHER_NUMBERS)
         if given is subject and float64_is_garbage(trial, subject):
             caveat = "f gives nonsense in float64, as a kernel for one dtype does"

@@ -72,7 +72,7 @@ def _fault(dtype: str, pair: Pair, phase: Phase, found: Values) -> str | None:
         if (np.isfinite(array) & ~np.isfinite(found[path])).any():
             return f"{path} is not finite, but without autocast it is"
         error, allowed = _size(found[path] - array), gross_rtol(eps) * _size(array) + floor
-        if error > allowed and not pair.example.is_random:  # Draws may depend on the dtype.
+        if error > allowed and not pair.example.may_draw_otherwise(elsewhere=True):
             moved = moved or [_arrays(run, phase) for run in _with_rounded_inputs(pair, eps)]
             effects = [_size(other[path] - array) for other in moved if same_shapes(other, right)]
             if error > allowed + CONDITIONING_MARGIN * max(effects, default=0.0):

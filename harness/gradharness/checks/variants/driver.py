@@ -46,13 +46,13 @@ def compare_runs(
         return
     label, source = variant.label, variant.source
     other_numbers = Remark(check, "note", f"{label} f draws other random numbers")
-    if example.drew_other_numbers(outputs, (gradients, right)):
+    if example.drew_other_numbers(outputs, (gradients, right), elsewhere=variant.elsewhere):
         yield other_numbers
         return
     forward = None
     if same_shapes(outputs, right_outputs):
         forward = compare_outputs(example, trial.precision, outputs, right_outputs)
-    if forward and forward.mismatches and example.is_random:
+    if forward and forward.mismatches and example.may_draw_otherwise(elsewhere=variant.elsewhere):
         yield other_numbers
     elif forward is None:
         yield trial.finding(check, "forward", f"{label} the outputs have other shapes")
@@ -102,6 +102,7 @@ class Variant:
     must_not_raise: tuple[Phase, ...] = ("forward", "backward")
     compare: Callable[[CheckName, NumericTrial, "Variant", Pair], Iterable[Report]] = compare_runs
     parts: Sequence["Variant"] = ()  # tried if this one does not pass, to narrow down the cause
+    elsewhere: bool = False  # whether it runs on another device
     in_float64: Callable[[], "Variant | None"] = lambda: None  # the same, on widened inputs
 
 

@@ -23,7 +23,7 @@ def on_host(trial: NumericTrial) -> Iterator[Variant]:
         with backend.safe_on_host():
             return [Pair.of(trial, _run_on(backend.on_host(), trial))]
 
-    yield Variant("on the host,", "on the device it is", run, must_not_raise=())
+    yield Variant("on the host,", "on the device it is", run, must_not_raise=(), elsewhere=True)
 
 
 def on_second_device(trial: NumericTrial) -> Iterator[Variant]:
@@ -46,7 +46,7 @@ def on_second_device(trial: NumericTrial) -> Iterator[Variant]:
             yield from compare_runs(check, trial, how, pair)
 
     label = f"with the inputs on {second.accelerator},"
-    yield Variant(label, "on the current device it is", run, compare=compare)
+    yield Variant(label, "on the current device it is", run, compare=compare, elsewhere=True)
 
 
 def _run_on(backend: Backend, trial: NumericTrial) -> Observation:

@@ -8,14 +8,10 @@ import torch
 
 from gradharness.backends.inspection import Draws, Inspector, Keep, Part, Stop
 from gradharness.backends.protocol import Arrays, Backend, FlatFunction
-from gradharness.backends.torch.hooks.rules import argument_names, name_of_rule, nodes_behind
+from gradharness.backends.torch.hooks.rules import argument_names, name_of_rule
 from gradharness.backends.torch.inspection import functions, steps, stops
+from gradharness.backends.torch.inspection.draws import draws_in
 from gradharness.backends.torch.inspection.widening import Widening
-
-_IMPLICIT_SAMPLERS = {
-    "StandardGammaBackward0": "Gamma.rsample",
-    "_DirichletBackward": "Dirichlet.rsample",
-}
 
 
 def create(backend: Backend) -> Inspector:
@@ -35,11 +31,7 @@ class _TorchInspector(Inspector):
         return stops.holding(f, origin, varying, held)
 
     def draws(self, f: FlatFunction, primals: Arrays) -> Draws:
-        names = (
-            node.name()
-            for node in nodes_behind([y.grad_fn for y in self.backend.vjp(f, primals)[0]])
-        )
-        return Draws(implicit=next(filter(None, map(_IMPLICIT_SAMPLERS.get, names)), None))
+        return draws_in(lambda: self.backend.vjp(f, primals)[0])
 
     def steps(self, f: FlatFunction, primals: Arrays) -> list[Part]:
         return steps.steps_in(lambda: self.backend.vjp(f, primals), self.backend)
