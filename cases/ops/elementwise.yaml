@@ -143,7 +143,7 @@ matrix:
           - {backend: torch, versions: "<=2.16.0", check: [forward_mode, second_order],
              reason: the tangent along a real exponent loses its imaginary part}
           - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: value, reason: 0 ** 0 is NaN}
-          - {backend: jax, versions: "<=0.12.1", kind: fuzz, check: finite,
+          - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite,
              reason: the gradient of z ** 0 at 0 is NaN}
     - subtract
 dims: {n: {default: 8, min: 0, max: 8}}

@@ -95,7 +95,7 @@ matrix:
     - add
     - multiply:
         known:
-          - {backend: jax, versions: "<=0.12.1", check: error,
+          - {backend: jax, versions: "<=0.12.2", check: error,
              reason: there is no gradient unless the indices are declared unique}
 dims: {n: {default: 8, min: 0, max: 8}}
 inputs:

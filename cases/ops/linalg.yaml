@@ -76,7 +76,7 @@ matrix:
            reason: reverse over forward mode is wrong}
         - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: gradient,
            reason: zeros at a singular matrix}
-        - {backend: jax, versions: "<=0.12.1", kind: fuzz, check: gradient,
+        - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: gradient,
            reason: zeros at some singular matrices}
     eig:
       description: >
@@ -88,13 +88,13 @@ matrix:
             w, v = xp.linalg.eig(a)
             return (v * (w * w)[..., None, :]) @ xp.linalg.inv(v)
       known:
-        - {backend: jax, versions: "<=0.12.1", check: error,
+        - {backend: jax, versions: "<=0.12.2", check: error,
            reason: eigenvectors have no derivative by default}
         - {backend: torch, versions: "<=2.16.0", check: second_order,
            reason: reverse over forward mode raises}
-        - {backend: torch, versions: "<=2.14.1", check: linearity, match: up to multiplication,
+        - {backend: torch, versions: "<=2.16.0", check: linearity, match: up to multiplication,
            reason: a scaled loss exceeds the absolute tolerance on the eigenvectors' phase}
-        - {backend: torch, versions: "<=2.14.1", kind: fuzz, check: error, match: up to multiplication,
+        - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: error, match: up to multiplication,
            reason: and so does the rounding of a large matrix}
         - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
            reason: a column-major input is overwritten}
@@ -103,7 +103,7 @@ matrix:
       code: "f = lambda a: xp.sum(xp.square(xp.linalg.eigvals(a)), axis=-1)"
       fuzz: *apart
       known:
-        - {backend: jax, versions: "<=0.12.1", check: second_order,
+        - {backend: jax, versions: "<=0.12.2", check: second_order,
            reason: eigenvectors have no derivative by default}
         - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
            reason: a column-major input is overwritten}

@@ -13,7 +13,7 @@ matrix:
              reason: the backward pass looks for zeros}
     - std:
         known:
-          - {backend: jax, versions: "<=0.12.1", kind: fuzz, check: finite,
+          - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite,
              reason: NaN over an axis of one element}
     - sum: {dims: {m: {min: 0}, n: {min: 0}}}
     - var

@@ -52,7 +52,7 @@ expect:
   value: [1]
 known:
   - {backend: torch, versions: "<=2.16.0", check: value, reason: gives NaN for 1}
-  - {backend: jax, versions: "<=0.12.1", check: finite, reason: gives NaN for 0}
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN for 0}
 ---
 name: nextafter_of_equals
 title: nextafter(x, y) moves with x, also where the two are equal
@@ -80,7 +80,7 @@ code: |
 expect:
   value: 0
 known:
-  - {backend: jax, versions: "<=0.12.1", check: finite, reason: gives NaN for 0}
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN for 0}
 ---
 name: ${op}_curvature
 title: The second derivative of $op does not depend on the mode of the first
@@ -173,7 +173,7 @@ code: "f = lambda a: xp.linalg.det(a)"
 expect:
   grad: {a: [[6, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]]}
 known:
-  - {backend: jax, versions: "<=0.12.1", check: gradient, reason: gives 0 for 6}
+  - {backend: jax, versions: "<=0.12.2", check: gradient, reason: gives 0 for 6}
 ---
 name: function_forward_twice
 title: The forward-mode rule of an autograd.Function is differentiated in forward mode

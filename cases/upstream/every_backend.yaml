@@ -30,4 +30,4 @@ expect:
   grad: {a: [[1, 0], [0, 1]]}
 known:
   - {backend: torch, versions: "<=2.16.0", check: finite, reason: gives NaN for 1}
-  - {backend: jax, versions: "<=0.12.1", check: finite, reason: gives NaN for 1}
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN for 1}

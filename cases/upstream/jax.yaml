@@ -15,7 +15,7 @@ code:
 expect:
   grad: {b: [0.25, 0.5, 0.75]}
 known:
-  - {backend: jax, versions: "<=0.12.1", check: gradient, reason: "gives [0.25, 0, 0.75]"}
+  - {backend: jax, versions: "<=0.12.2", check: gradient, reason: "gives [0.25, 0, 0.75]"}
 ---
 name: expm1_far_left
 title: The gradient of expm1 at -45 is exp(-45), not zero

@@ -30,7 +30,7 @@ source: https://github.com/linkedin/Liger-Kernel/pull/1391
 description: The running sum was kept in bfloat16, and lost more digits with every chunk.
 tags: [upstream, wrong-gradient]
 inputs:
-  x: {shape: [128, 8], dtype: bfloat16}
+  x: {shape: [256, 8], dtype: bfloat16}
   w: {shape: [8, 8], dtype: bfloat16}
 fuzz: false
 code:

@@ -155,3 +155,8 @@ def test_a_function_may_seed_itself(factor, faults):
 
     result = result_of(f, X)
     assert (failed(result), result.outcome == "passed") == (faults, not faults), said(result)
+
+
+def test_a_complex_leaf_may_follow_an_odd_number_of_real_ones():
+    real, z = torch.tensor(0.5, dtype=torch.float64), torch.tensor(1 + 2j)
+    assert check(lambda x, z: (x - z).abs(), real, z).outcome == "passed"

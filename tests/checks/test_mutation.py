@@ -117,3 +117,8 @@ def test_a_function_deep_in_the_graph_writes_to_its_cotangent(rule, count, on, d
 def test_a_rule_under_vmap_is_let_be(device):
     double = with_rule(lambda x: 2 * x, lambda g, x: 2 * g)
     assert result_of(lambda x: torch.vmap(double)(x).sin(), X, device=device).outcome == "passed"
+
+
+def test_a_nan_in_bfloat16_is_no_write():
+    x = torch.tensor([1, float("nan")]).bfloat16()
+    assert result_of(torch.nansum, x).checks["mutation"] == "passed"

@@ -57,7 +57,9 @@ class Leaf:
         value = self.value
         strides = _strides(value, self.layout)
         if self.layout == "contiguous":
-            return value.flatten() if copy or not value.flags.writeable else value.ravel(), strides
+            # torch reads a complex number with instructions that need it aligned to its size.
+            shared = not copy and value.flags.writeable and not value.ctypes.data % value.itemsize
+            return value.ravel() if shared else value.flatten(), strides
         size = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, strides, strict=True))
         buffer = np.full(size if value.size else 0, GAP, dtype=value.dtype)
         byte_strides = [stride * value.itemsize for stride in strides]

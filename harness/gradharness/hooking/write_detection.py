@@ -54,8 +54,11 @@ def changed_since(
 
 
 def _differ(one: HostArray, other: HostArray) -> bool:
-    """Compare bit for bit, so that a NaN equals itself."""
-    return one.shape != other.shape or not np.array_equal(_bits(one), _bits(other))
+    """Compare bit for bit, except that all NaNs are alike: a cast to bfloat16 changes theirs."""
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return True
+    same = np.array_equal(_bits(one), _bits(other))
+    return not (same or (np.isnan(one).any() and np.array_equal(one, other, equal_nan=True)))
 
 
 def _bits(values: HostArray) -> HostArray:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import compress
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from gradharness.backends.protocol import Arrays, FlatFunction
 from gradharness.backends.training import Mode, Parameters, Trains
 from gradharness.core.leaves import Leaf
-from gradharness.core.trees import reusing_modules
+from gradharness.core.trees import Node, reusing_modules
 from gradharness.hooking.recorder import quiet
 from gradharness.oracle.comparison import identical
 from gradharness.oracle.rounding import Values
@@ -27,6 +27,7 @@ class Loop:
         self._f, self._leaves, self._arrays, self._trained = f, leaves, arrays, trained
         self._backend, self._seed = cast(Trains, f.backend), seed
         self._rewind = self._backend.saved_random_state()
+        self._modules: dict[Node, Any] = {}
 
     def evaluate(self, mode: Mode) -> None:
         with self._backend.evaluation(mode):
@@ -40,7 +41,7 @@ class Loop:
         """Run both passes, which adds to the gradients. Return the outputs."""
         outputs = self._fetched(results := self._forward(f or self._f))
         given = (cotangents.get(path) for path in self._f.output_paths)
-        with blaming("backward"):
+        with reusing_modules(self._modules), blaming("backward"):  # A checkpoint runs f again.
             self._trained.backpropagate(results, [g and self._f.backend.put(g) for g in given])
         return outputs
 
@@ -63,7 +64,7 @@ class Loop:
 
     def _forward(self, f: FlatFunction) -> Arrays:
         self._rewind()
-        with seeded(self._seed), blaming("forward"):
+        with reusing_modules(self._modules), seeded(self._seed), blaming("forward"):
             return f(self._arrays)
 
     def _fetched(self, results: Arrays) -> Values:
@@ -74,7 +75,7 @@ class Loop:
 
 @contextmanager
 def training_loop(f: Function, leaves: Sequence[Leaf], seed: int) -> Iterator[Loop]:
-    with quiet(), evaluating(f.backend, leaves, seed) as arrays, reusing_modules():
+    with quiet(), evaluating(f.backend, leaves, seed) as arrays:
         parameters = list(compress(arrays, (leaf.grad for leaf in leaves)))
         with cast(Trains, f.backend).training(parameters) as trained:
             yield Loop(f, leaves, arrays, trained, seed)

@@ -118,5 +118,5 @@ def _require_no_memory(trial: NumericTrial) -> None:
 
 
 def _has_same_value(trial: NumericTrial, outputs: Values) -> bool:
-    rtol = rounding_rtol(trial.precision.coarsest)
+    rtol = rounding_rtol(max(trial.epsilon, trial.cast_epsilon))
     return same_shapes(outputs, trial.outputs) and within(outputs, trial.outputs, rtol)

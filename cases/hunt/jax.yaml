@@ -1,0 +1,189 @@
+# What benchmarks/field/hunt.py found in JAX, each at its smallest input.
+name: unique_passes_gradient
+title: The distinct values of an array move with it
+tags: [hunt]
+inputs:
+  x: {value: [0.5], dtype: float64}
+allow: {host_read: any, transfer: any, scalar_index: any}
+expect:
+  grad: {x: [1]}
+code:
+  jax: |
+    import jax.numpy as jnp
+
+    def f(x):
+        return jnp.unique(x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: gradient, reason: gives 0}
+---
+name: float_power_of_zero
+title: x ** 0.0 is constant, so its gradient is 0 at 0 too
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [0]}
+code:
+  jax: |
+    import jax.numpy as jnp
+
+    def f(x):
+        return x ** jnp.zeros_like(x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: clamp_at_its_own_bound
+title: clamp(low, x, x) is x
+tags: [hunt]
+inputs:
+  x: {value: [1], dtype: float64}
+expect:
+  grad: {x: [1]}
+code:
+  jax: |
+    from jax import lax
+
+    def f(x):
+        return lax.clamp(lax.full_like(x, 0.5), x, x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: gradient, reason: gives 0}
+---
+name: boxcox_at_lambda_zero
+title: At lambda = 0, the derivative of boxcox by lambda is log(x) ** 2 / 2
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [0.240226507]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.boxcox(2.0, x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: gradient, reason: gives 0}
+---
+name: expn_of_order_zero
+title: expn(0, x) is exp(-x) / x
+tags: [hunt]
+inputs:
+  x: {value: [1], dtype: float64}
+expect:
+  grad: {x: [-0.7357588823]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.expn(0, x)
+known:
+  - {backend: jax, versions: "<=0.11.2", check: finite, reason: gives NaN}
+---
+name: factorial_below_zero
+title: factorial is 0 for every negative number
+tags: [hunt]
+inputs:
+  x: {value: [-1], dtype: float64}
+expect:
+  grad: {x: [0]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.factorial(x)
+known:
+  - {backend: jax, versions: "<=0.11.2", check: finite, reason: gives NaN}
+---
+name: hyp1f1_at_a_zero
+title: hyp1f1 depends on its first parameter at 0 too
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [1.317902151]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.hyp1f1(x, 1.0, 1.0)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: gradient, reason: gives 0}
+---
+name: hyp1f1_where_the_series_ends
+title: hyp1f1 is smooth in its first parameter at -1
+tags: [hunt]
+inputs:
+  x: {value: [-1], dtype: float64}
+expect:
+  grad: {x: [0.7182818285]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.hyp1f1(x, 1.0, 1.0)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: [finite, gradient], reason: gives NaN or 1}
+---
+name: poch_at_zero
+title: poch(x, 2) is x * (x + 1)
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [1]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.poch(x, 2.0)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: spence_at_one
+title: The derivative of spence is log(x) / (1 - x), which tends to -1
+tags: [hunt]
+inputs:
+  x: {value: [1], dtype: float64}
+expect:
+  grad: {x: [-1]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.spence(x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: gradient, reason: gives 0}
+---
+name: spence_at_two
+title: The derivative of spence at 2 is -log(2)
+tags: [hunt]
+inputs:
+  x: {value: [2], dtype: float64}
+expect:
+  grad: {x: [-0.6931471806]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.spence(x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: loggamma_of_complex
+title: The complex loggamma has a gradient
+tags: [hunt]
+inputs:
+  x: {value: ["0.3+0.4j"]}
+allow: {host_read: any}
+code:
+  jax: |
+    from jax.scipy.special import loggamma as f
+known:
+  - {backend: jax, versions: "<=0.12.2", check: error, reason: its loop cannot be transposed}
