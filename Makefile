@@ -18,7 +18,7 @@ NEWEST_PYTHON ?= 3.13
 # The five reported bugs that the harness was written to catch.
 REPORTED_BUGS = $(patsubst %,cases/%.yaml,chunk componentarray_dot oneelement_matmul restructure struct_wrapped)
 
-.PHONY: cases test test-gpu test-deep test-lowest test-newest-jax test-unpinned lint clean
+.PHONY: cases test test-gpu test-deep test-lowest test-newest-jax test-unpinned field hunt lint clean
 
 cases: $(ENVIRONMENT)
 	$(PYTHON) -m gradharness run cases -q $(ARGS)
@@ -60,6 +60,16 @@ test-unpinned: $(ENVIRONMENT)
 	sed 's/==.*//' requirements-dev.txt | $(UV) pip install --python .venvs/$@ -r - -e .
 	$(TEST_THERE) tests cases $(ARGS)
 
+# The benchmarks on public libraries, on sim. ARGS goes to each script: make field ARGS="--jobs 4".
+FIELD = CUDA_VISIBLE_DEVICES= .venvs/field/bin/python benchmarks/field
+field: .venvs/field/.ready
+	$(FIELD)/agreement.py $(ARGS)
+	$(FIELD)/models.py $(ARGS)
+
+# Sweeps the frameworks that are installed: make hunt PYTHON=python3 ARGS="opinfo --device cuda".
+hunt: $(ENVIRONMENT)
+	$(PYTHON) benchmarks/field/hunt.py $(ARGS)
+
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -74,6 +84,11 @@ clean:
 	test -x .venv/bin/python || python3 -m venv .venv
 	.venv/bin/python -m pip install -q -r requirements-dev.txt -e .
 	.venv/bin/python -m compileall -q harness
+	touch $@
+
+.venvs/field/.ready: pyproject.toml benchmarks/field/requirements.txt | $(ENVIRONMENT)
+	$(UV) venv --clear --python 3.11 $(@D)
+	$(UV) pip install --python $(@D) -r pyproject.toml -r benchmarks/field/requirements.txt
 	touch $@
 
 # Without a driver there is no point in fetching CUDA's libraries; `doctor` then says what is amiss.
