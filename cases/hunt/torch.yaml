@@ -65,7 +65,7 @@ code:
     def f(x):
         return max_pool3d(x, 2)
 known:
-  - {backend: torch, versions: "<=2.16.0", check: layout, reason: the host's kernel raises for channels_last}
+  - {backend: torch, device: [cpu, sim], versions: "<=2.16.0", check: layout, reason: the host's kernel raises for channels_last}
 ---
 name: max_unpool_transposed_indices
 title: max_unpool2d differentiates the indices that its forward pass took
