@@ -24,7 +24,7 @@ bugs:
         def nothing(image):
             return torch.empty(0, image.shape[-1])
 ---
-name: chunked_weight_gradient
+name: weight_gradient_in_pieces
 title: A weight's gradient is summed over chunks in float32
 source: https://github.com/linkedin/Liger-Kernel/pull/1391
 description: The running sum was kept in bfloat16, and lost more digits with every chunk.
