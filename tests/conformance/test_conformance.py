@@ -4,6 +4,7 @@ import csv
 import sys
 from collections import defaultdict
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,8 @@ def _listed():
     with (HERE / "disagreements.tsv").open() as table:
         for row in csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE):
             # A row that names releases is for those that work otherwise than the recorded one.
-            if not row["releases"] or version(row["library"]) in SpecifierSet(row["releases"]):
+            library, releases = row["library"], row["releases"]
+            if not releases or (find_spec(library) and version(library) in SpecifierSet(releases)):
                 listed[row["library"], row["device"], row["expression"]].add(row["aspect"])
     return dict(listed)
 

@@ -111,7 +111,9 @@ def test_no_site_skips_a_target_that_is_really_gone(backend, monkeypatch):
             with monkeypatch.context() as patch, contextlib.suppress(AttributeError):
                 patch.delitem(vars(owner), name) if name == "_op" else patch.delattr(owner, name)
                 inherited = name == "synchronize" and hasattr(owner, name)  # and hooked there
-                if not inherited and is_green(backend):
+                # The simulated device defines this one itself, and that is then hooked.
+                supplied = name == "_cuda_synchronize" and sim.is_cuda()
+                if not inherited and not supplied and is_green(backend):
                     green.append(label(owner, name))
     assert green == []
 

@@ -101,12 +101,14 @@ gradharness.check(torch.sin, torch.randn(3), device="sim")
 after = attributes()
 changed = {name for (owner, name), value in before.items() if after[owner, name] is not value}
 device = gradharness.accelerator("torch", "sim")
+of_a_cuda_build = {"_cuda_init", "_cuda_hasPrimaryContext"} & {name for _, name in before}
 assert changed == {
     "lazy": {"__init__", "_get_fused_kernels_supported_devices"},
     "cuda": {
         *("__init__", "_engine_run_backward", "_accelerator_getAccelerator"),
         *("_initialized", "is_initialized", "_exchange_device", "_maybe_exchange_device"),
         *("default_generators", "_lazy_init", "_lazy_call", "current_device", "device_count"),
+        *of_a_cuda_build,
     },
 }[device.type], changed
 
