@@ -258,6 +258,14 @@ def test_what_cannot_be_simulated_is_unsupported(source, simulated):
         simulated.vjp(lambda xs: eval(source, {"torch": torch, "x": xs[0]}), [X.cuda()])
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_runs_past_the_calls_after_which_it_would_fuse(simulated):
+    unit = torch.jit.CompilationUnit("def f(x):\n    return (x * x + 1).sin() * x\n")
+    with simulated.evaluating(0, wide=False):
+        outputs = [unit.f(X.cuda()).cpu() for _ in range(4)]
+    torch.testing.assert_close(outputs, [(X * X + 1).sin() * X] * 4)
+
+
 SUITE = """
 import pytest, torch
 

@@ -106,6 +106,7 @@ BINDINGS = _bind("_C")
 SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
 # Settings
+allow_fusion_on_gpu = _bind("_C._jit_override_can_fuse_on_gpu")
 get_precision = _bind("_C._get_fp32_precision_getter")
 set_precision = _bind("_C._set_fp32_precision_setter")
 set_deterministic = _bind("_C._set_deterministic_algorithms")  # The public one imports Inductor.

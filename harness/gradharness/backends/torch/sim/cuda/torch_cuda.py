@@ -46,6 +46,7 @@ def register() -> None:
     """Make the changes that stay for the rest of the process."""
     truth = torch.accelerator.current_accelerator() if torch.version.cuda else None
     _assign(_distinct(_permanent(truth)))
+    _private.allow_fusion_on_gpu(False)  # TorchScript would compile fused operators with NVRTC.
     with simulating:
         # torch initialises a device type on its first use, and never asks again.
         generators = tuple(torch.Generator(f"cuda:{index}") for index in range(DEVICE_COUNT))
