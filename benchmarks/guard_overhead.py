@@ -53,14 +53,15 @@ def training_step(device, width, depth, batch, length):
         optimiser.zero_grad()
         nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         optimiser.step()
-        torch.get_device_module(device).synchronize()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
 
     return step
 
 
 def compare_steps():
     device = accelerator("torch")
-    on_gpu = device.type == "cuda"
+    on_gpu = torch.cuda.is_available()
     print(f"A transformer step on {torch.cuda.get_device_name() if on_gpu else 'sim (no GPU)'}")
     print(f"{'width, depth, batch, length':30}{'plain':>10}{'guarded':>12}{'ratio':>8}")
     for size in [(64, 2, 8, 16), *[(256, 4, 32, 128), (1024, 12, 16, 512)] * on_gpu]:
