@@ -22,8 +22,7 @@ class Parameters:
         self._tensors = [tensor.requires_grad_() for tensor in tensors]
 
     def backpropagate(self, outputs: Arrays, cotangents: Cotangents) -> None:
-        pairs = zip(outputs, cotangents, strict=True)
-        if used := [(y, g) for y, g in pairs if g is not None and y.requires_grad]:
+        if used := used_outputs(outputs, cotangents):
             accumulate(used, self._tensors)
 
     def gradients(self) -> Cotangents:
@@ -37,6 +36,12 @@ class Parameters:
         with torch.no_grad():
             for tensor, value in zip(self._tensors, values, strict=True):
                 tensor.copy_(value)
+
+
+def used_outputs(outputs: Arrays, cotangents: Cotangents) -> list[tuple[Any, Any]]:
+    """Return the (output, cotangent) pairs from which a backward pass starts."""
+    pairs = zip(outputs, cotangents, strict=True)
+    return [(y, g) for y, g in pairs if g is not None and y.requires_grad]
 
 
 def accumulate(used: list[tuple[Any, Any]], ours: Arrays) -> None:

@@ -47,7 +47,7 @@ def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arra
     arguments.write_back()
 
     def pullback(cotangents: Cotangents) -> Cotangents:
-        if not (used := _used(outputs, cotangents)) or not primals:
+        if not (used := training.used_outputs(outputs, cotangents)) or not primals:
             return [None] * len(primals)
         create_graph, forget = nested or _being_differentiated.get(), _saved_events()
         with _unsupported_if_no_rule(), origins.on_this_thread():
@@ -62,18 +62,13 @@ def vjp(f: FlatFunction, primals: Arrays, *, retain: bool = False) -> tuple[Arra
                 recorder.reentered = True
             with quiet():
                 again, results = forward()
-            return again.accumulated(_used(results, cotangents))
+            return again.accumulated(training.used_outputs(results, cotangents))
 
     return outputs, pullback
 
 
 class _OwnBackwardPass(Exception):
     """A rule calls `backward` itself, as a reentrant checkpoint does."""
-
-
-def _used(outputs: Arrays, cotangents: Cotangents) -> list[tuple[Array, Array]]:
-    pairs = zip(outputs, cotangents, strict=True)
-    return [(y, g) for y, g in pairs if g is not None and y.requires_grad]
 
 
 def _saved_events() -> Callable[[], None]:
