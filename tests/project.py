@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,8 @@ from pathlib import Path
 import gradharness
 
 SOURCE_ROOT = Path(gradharness.__file__).parents[1]
+# Where pytest sees CI or BUILD_NUMBER, its summary repeats each failure in full.
+PYTEST_READS = re.compile(r"PYTEST_.*|CI|BUILD_NUMBER")
 
 
 def case(name, body="return x * x", *, backends="numpy", keys="", setup=""):
@@ -45,7 +48,7 @@ class Finished:
 class Project:
     def __init__(self, root):
         self.root = root
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        inherited = {k: v for k, v in os.environ.items() if not PYTEST_READS.fullmatch(k)}
         path = os.pathsep.join(filter(None, [str(SOURCE_ROOT), os.environ.get("PYTHONPATH")]))
         self.env = inherited | {"PYTHONPATH": path, "COLUMNS": "120"}
 
