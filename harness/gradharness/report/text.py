@@ -20,7 +20,8 @@ def explain(result: Result) -> str:
     if old := len(result.findings) - len(new):
         paragraphs.append(f"beside {counted(old, 'accepted finding')}")
     if notes := [r for r in result.remarks if r.status in ("note", "inconclusive")]:
-        paragraphs.append("\n".join(f"{r.status} ({r.check}): {r.message}" for r in notes))
+        lines = dict.fromkeys(f"{r.status} ({r.check}): {r.message}" for r in notes)
+        paragraphs.append("\n".join(lines))
     if result.leaves:
         paragraphs.append("\n".join(_leaves(result.leaves, {f.leaf for f in result.findings})))
     if result.fuzz and result.fuzz.shrunk_file:

@@ -43,6 +43,7 @@ INDEXING_MODULES = {
     f"jax._src.{name}" for name in ("array", "core", "numpy.array_methods", "numpy.indexing")
 }
 STARTS_A_TRACE, AT_INDEX = "trace_to_jaxpr", "_IndexUpdateRef"
+BACKWARD_PASS, MAPS_A_TREE, MAPPED_LEAVES = "backward_pass", "tree_map.<locals>.<genexpr>", "xs"
 DEFJVPS, CUSTOM_GRADIENT = ("custom_jvp.defjvps", "jvps"), ("custom_gradient", "fun")
 JVP_TABLES = ("primitive_jvps", "primitive_linearizations")
 RULE_TABLES = (*JVP_TABLES, "primitive_transposes", "fancy_transposes")

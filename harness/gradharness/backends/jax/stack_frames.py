@@ -111,6 +111,11 @@ def user_passed_host_values() -> bool:
     return any(isinstance(v, list) or (is_numpy(v) and v.ndim > 0) for v in user_arguments())
 
 
+def called_by_backward_pass() -> bool:
+    """Return whether JAX's own backward pass made this call, and not a rule of the user's."""
+    return any(frame.f_code.co_name.startswith(_private.BACKWARD_PASS) for frame in jax_frames())
+
+
 def user_passed_only_constants() -> bool:
     """Return whether no argument is abstract. False while JAX traces a function of its own."""
     if any(_private.STARTS_A_TRACE in frame.f_code.co_name for frame in jax_frames()):

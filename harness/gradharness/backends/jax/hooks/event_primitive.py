@@ -5,7 +5,7 @@ Instead it marks an array: an identity primitive, which compiles to nothing, car
 """
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from gradharness.backends.jax import _private
 from gradharness.backends.jax.devices import concrete
-from gradharness.backends.jax.hooks.fused_reads import fused, innermost_loop
+from gradharness.backends.jax.hooks.fused_reads import Origin, fused, innermost_loop
 from gradharness.backends.jax.jaxprs import Step, walk
 from gradharness.backends.jax.stack_frames import current_phase, in_pallas_kernel, is_backward
 from gradharness.core.names import GuardName
@@ -57,7 +57,7 @@ class PendingEvent:
     backward: bool = False
     count: int = 1
     conditional: bool = False  # a callback in a branch, which may not be taken
-    origin: Hashable | None = None  # of an element read inside a trace of the user's
+    origin: Origin | None = None  # of an element read inside a trace of the user's
 
     def record(self) -> None:
         if self.check == "transfer" or not _is_permitted(_private._source_info_context.context):

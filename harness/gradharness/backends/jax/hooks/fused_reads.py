@@ -8,7 +8,8 @@ import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from traceback import walk_stack
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -23,35 +24,46 @@ _LOOPS = ("scan", "while")
 _ARITHMETIC = ("mul", "div", "dot_general", "conv_general_dilated")  # Walks add up cotangents too.
 
 
-def origin_in_trace() -> Hashable | None:
-    """Return the calls that lead from the user's trace to here, or None outside such a trace."""
-    calls = []
+class Origin(NamedTuple):
+    """Where in the user's trace a read was made."""
+
+    calls: int  # a hash of the instructions that lead there
+    leaves: tuple[int, ...]  # the ids of what `tree.map` is at: it repeats them for each array
+    unpacks: bool  # `a, b = x` reads as often as it has names
+
+
+def origin_in_trace() -> Origin | None:
+    """Return the origin of the current read, or None outside a trace of the user's."""
+    calls: list[tuple[CodeType, int]] = []
+    leaves: list[int] = []
     for frame, _ in walk_stack(sys._getframe(1)):
         if _private.STARTS_A_TRACE in frame.f_code.co_name:
             break
         if module_of(frame).startswith(_OUR_TRACES):
             return None
-        if is_users(module_of(frame)):
+        if frame.f_code.co_qualname == _private.MAPS_A_TREE:
+            leaves += map(id, frame.f_locals[_private.MAPPED_LEAVES])
+        elif is_users(module_of(frame)):
             calls.append((frame.f_code, frame.f_lasti))
     else:
         return None
-    if calls and dis.opname[calls[0][0].co_code[calls[0][1]]] == "UNPACK_SEQUENCE":
-        return "unpacking", hash(tuple(calls))  # `a, b = x` reads as often as it has names.
-    return hash(tuple(calls))
+    unpacks = any(dis.opname[code.co_code[at]] == "UNPACK_SEQUENCE" for code, at in calls[:1])
+    return Origin(hash(tuple(calls)), tuple(leaves), unpacks)
 
 
-def fused(reads: Sequence[tuple[Step, Hashable, Hashable]]) -> list[bool]:
+def fused(reads: Sequence[tuple[Step, Origin, Hashable]]) -> list[bool]:
     """Return whether each read, given with its origin and its line, is one of a fixed handful."""
-    by_origin, by_line = Counter(read[1] for read in reads), Counter(read[2] for read in reads)
+    by_origin = Counter(origin for _, origin, _ in reads)
     by_body = Counter((_body_of(step), origin) for step, origin, _ in reads)
+    by_line = Counter((line, origin.leaves) for _, origin, line in reads)
     loops = {id(loop): loop for step, _, _ in reads if (loop := innermost_loop(step))}
     busy = {key for key, loop in loops.items() if _computes_arrays(loop)}
 
-    def is_fused(step: Step, origin: Hashable, line: Hashable) -> bool:
-        unpacks = isinstance(origin, tuple)
+    def is_fused(step: Step, origin: Origin, line: Hashable) -> bool:
         if loop := innermost_loop(step):  # A solver reads its tables there, beside the real work.
-            return id(loop) in busy and (by_body[_body_of(step), origin] == 1 or unpacks)
-        return (by_origin[origin] == 1 or unpacks) and by_line[line] <= HANDFUL
+            return id(loop) in busy and (by_body[_body_of(step), origin] == 1 or origin.unpacks)
+        once = by_origin[origin] == 1 or origin.unpacks
+        return once and by_line[line, origin.leaves] <= HANDFUL
 
     return [is_fused(*read) for read in reads]
 

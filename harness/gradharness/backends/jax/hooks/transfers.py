@@ -75,7 +75,8 @@ def record_transfers(arrays: Iterable[Any], *, to_device: bool) -> None:
             users = array.committed or any(a is array for a in stack_frames.user_arguments())
             _record("transfer", note=id(array) in _meant_for_host or not users)
         elif stack_frames.user_passed_host_values():
-            _record("transfer")
+            # A residual was either copied in the forward pass too, or is a compiled constant.
+            _record("transfer", note=stack_frames.called_by_backward_pass())
 
 
 def forget_last_call() -> None:
