@@ -170,6 +170,22 @@ def test_an_error_within_the_calls_tolerance_fails_nothing_and_is_not_green(reco
     assert failed(gradcheck, close, inputs(), rtol=1e-6, atol=0) == {"gradient"}
 
 
+def test_a_solve_whose_error_follows_the_largest_entry_is_within_the_tolerance(recorded):
+    def solved(g, x):
+        gradient = 2 * x * g
+        return torch.where(gradient.abs() < 1e-4 * gradient.abs().max(), 0, gradient)
+
+    assert gradcheck(square(solved), inputs())
+    assert recorded[0].checks["linearity"] == "inconclusive"
+    assert failed(gradcheck, square(lambda g, x: 2 * x * g.clamp(-9, 9)), inputs()) == {"linearity"}
+
+
+def test_a_finding_beyond_the_tolerance_names_its_rule():
+    right, wrong = square(), square(lambda g, x: 3 * x * g)
+    with pytest.raises(CheckFailed, match="is wrong by itself"):
+        gradcheck(lambda x: right(wrong(x)), inputs())
+
+
 def test_what_the_test_closes_over_goes_to_the_device(recorded):
     weight, layer, device = inputs().detach(), torch.nn.Linear(4, 2).double(), torch.device("cpu")
 

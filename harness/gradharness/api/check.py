@@ -27,7 +27,7 @@ from gradharness.backends.inspection import Part
 from gradharness.checks.runner import run
 from gradharness.core.errors import CheckFailed, HarnessError, NotVerified
 from gradharness.core.leaves import Leaf
-from gradharness.core.names import CheckName
+from gradharness.core.names import CHECK_NAMES, CheckName
 from gradharness.core.results import Result
 from gradharness.core.source_lines import Site, user_site
 from gradharness.hooking.recorder import quiet
@@ -219,10 +219,10 @@ def _not_run(result: Result, asked: Collection[CheckName]) -> list[str]:
     ]
 
 
-def run_checks(problem: Problem) -> Result:
+def run_checks(problem: Problem, only: Collection[CheckName] = CHECK_NAMES) -> Result:
     """Run the checks. They report whatever the user's code raises, so an exception is ours."""
     try:
-        return run(problem, write_case=_write_case)
+        return run(problem, only, _write_case)
     except HarnessError as error:
         error.add_note(_NOT_THE_USERS)
         raise

@@ -253,3 +253,22 @@ with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
 """
     finished = project.python("-c", script)
     assert finished.code == 0, finished.output
+
+
+def test_a_library_may_have_wrapped_an_operation(project):
+    """PyG replaces `torch.select` on import, with a function that looks at its arguments."""
+    script = """
+import torch
+from gradharness import check
+
+select = torch.select
+
+def checked_select(x, dim, index):
+    assert -x.dim() <= dim < x.dim() == len(x.shape)
+    return select(x, dim, index)
+
+torch.select = checked_select
+check(torch.sin, torch.ones(2), device="sim")
+"""
+    finished = project.python("-c", script)
+    assert finished.code == 0, finished.output

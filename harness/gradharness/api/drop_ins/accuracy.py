@@ -8,14 +8,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradharness.api.check import run_checks
-from gradharness.checks.runner import run
 from gradharness.core.names import CheckName
 from gradharness.core.results import Remark, Result
 from gradharness.oracle.thresholds import Tolerance
 from gradharness.report.verdict import failed_checks
 from gradharness.run.problem import Problem
 
-_COMPARED: set[CheckName] = {"value", "gradient", "forward_mode", "second_order"}
+_COMPARED: set[CheckName] = {
+    "value",
+    "finite",
+    "gradient",
+    "linearity",
+    "forward_mode",
+    "second_order",
+}
 
 
 class Accuracy(NamedTuple):
@@ -25,20 +31,23 @@ class Accuracy(NamedTuple):
 
 def run_to(accuracy: Accuracy, problem: Problem) -> Result:
     """Run the checks. An error within the tolerance is a note if that is stated, else a doubt."""
-    result = run_checks(problem)
+    # The search for a culprit is costly, and waits until a finding stands.
+    result = run_checks(problem.without_culprit_search())
     if not (suspect := _COMPARED.intersection(failed_checks(result))):
         return result
     policy = replace(problem.policy, tolerance=accuracy.tolerance, loose_tolerance=True)
-    again = run(replace(problem, policy=policy), suspect)
-    if not (small := {check for check in suspect if again.checks.get(check) == "passed"}):
-        return result
+    again = run_checks(replace(problem, policy=policy), suspect)
     checks, remarks = result.checks.copy(), list(result.remarks)
-    for check in small:
+    findings = [found for found in result.findings if found.check not in suspect]
+    findings += [found for found in again.findings if found.check in suspect]
+    for check in sorted(suspect.difference(failed_checks(again))):
         first = next(found for found in result.findings if found.check == check)
-        message = f"{first.message.splitlines()[0]}, which is within the call's tolerance"
-        remarks.append(Remark(check, "note" if accuracy.is_stated else "inconclusive", message))
-        checks[check] = "passed" if accuracy.is_stated else "inconclusive"
-    findings = [found for found in result.findings if found.check not in small]
+        is_within = again.checks.get(check) == "passed"
+        verb = "is" if is_within else "may be"
+        message = f"{first.message.splitlines()[0]}, which {verb} within the call's tolerance"
+        is_right = is_within and accuracy.is_stated
+        remarks.append(Remark(check, "note" if is_right else "inconclusive", message))
+        checks[check] = "passed" if is_right else "inconclusive"
     doubts = "; ".join(remark.message for remark in remarks if remark.status == "inconclusive")
     return replace(
         result,

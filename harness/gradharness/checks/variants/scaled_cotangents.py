@@ -68,7 +68,9 @@ def mixed(trial: NumericTrial) -> Iterator[Variant]:
         return [Pair(trial, first, trial.outputs, found)]
 
     several = any(leaf.value.size > 1 for leaf in first.cotangents.values())
-    if trial.tries_rules and several and _LARGE in _exponents(trial):
+    # The error of a rule that solves to some accuracy follows its largest entry.
+    is_exact = trial.policy.tolerance.rtol is None
+    if trial.tries_rules and is_exact and several and _LARGE in _exponents(trial):
         label = f"with an unrelated half of the cotangent times 2**{_LARGE},"
         yield Variant(label, "otherwise it is", run)
 

@@ -118,13 +118,26 @@ def _elements(device: Any) -> Iterator[bool]:
         (x, (i, i), ("put", "put_")),
         (x, (i, 0, 0), ("select_scatter",)),
     ]:
-        # No kernel runs, so every overload takes these arguments, and deterministic mode allows it.
-        answer = classmethod(lambda *_, result=result: result)
-        stub = type("Stub", (torch.Tensor,), {"__torch_function__": answer})()
         for name in names:
+            stub = _answering(name, result)
             spellings = [getattr(owner, name, None) for owner in (torch, torch.Tensor)]
             for call in filter(None, spellings + elements.operators(name)):
                 yield _reports(f"{name}()", call, stub, *arguments)
+
+
+def _answering(name: str, result: Array) -> Array:
+    """Return a tensor for which each operation of this name gives `result`, and runs no kernel.
+
+    So every overload takes the same arguments, and deterministic mode allows it. Otherwise it is a
+    real tensor, as a library may have wrapped the operation, and look at its arguments.
+    """
+
+    def answer(_: type, f: Any, __: object, args: Any = (), kwargs: Any = None) -> Any:
+        with _private.DisableTorchFunction():
+            return result if f.__name__.startswith(name) else f(*args, **kwargs or {})
+
+    kind = type("Stub", (torch.Tensor,), {"__torch_function__": classmethod(answer)})
+    return torch.zeros(1).as_subclass(kind)
 
 
 def _reads(device: Any) -> Iterator[bool]:
