@@ -60,11 +60,9 @@ test-unpinned: $(ENVIRONMENT)
 	sed 's/==.*//' requirements-dev.txt | $(UV) pip install --python .venvs/$@ -r - -e .
 	$(TEST_THERE) tests cases $(ARGS)
 
-# The benchmarks on public libraries, on sim. ARGS goes to each script: make field ARGS="--jobs 4".
-FIELD = CUDA_VISIBLE_DEVICES= .venvs/field/bin/python benchmarks/field
+# The benchmarks on public libraries, with no GPU: make field ARGS="--jobs 4".
 field: .venvs/field/.ready
-	$(FIELD)/agreement.py $(ARGS)
-	$(FIELD)/models.py $(ARGS)
+	CUDA_VISIBLE_DEVICES= .venvs/field/bin/python benchmarks/field/table.py $(ARGS)
 
 # Sweeps the frameworks that are installed: make hunt PYTHON=python3 ARGS="opinfo --device cuda".
 hunt: $(ENVIRONMENT)

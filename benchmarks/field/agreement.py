@@ -96,12 +96,12 @@ def names(source):
     helpers = {
         f.__name__: f for f in (model, padded, conv, edges, kernel, boxes, half, heads, gate)
     }
-    libraries = {
+    modules = {
         k: importlib.import_module(v) for k, v in MODULES.items() if re.search(rf"\b{k}\.", source)
     }
     return (
         helpers
-        | libraries
+        | modules
         | {
             "torch": torch,
             "nn": torch.nn,
@@ -150,23 +150,39 @@ def record(calls, jobs, file):
             table.write(f"{source}\t{found}\t{said}\n")
 
 
-def compare(calls, jobs):
+def compared(calls, jobs):
+    """Yield each call with its verdict on `sim`, the GPU's, and the CPU time. Print differences."""
     if torch.cuda.is_available():
         raise SystemExit("hide the GPU with CUDA_VISIBLE_DEVICES=, or give --record")
     heading, *rows = (HERE / "verdicts.tsv").read_text().splitlines()
+    print(f"{len(calls)} calls, against the", heading.split("\t")[1])
     recorded = {source: gpu for source, gpu, _ in (row.split("\t") for row in rows)}
-    counts, seconds = Counter(), 0.0
     for source, (found, said, spent) in verdicts(calls, jobs):
-        gpu, seconds = recorded[source], seconds + spent
+        if found != (gpu := recorded[source]):
+            print(f"{source}\n  GPU: {gpu}\n  sim: {found}: {said}", flush=True)
+        yield source, found, gpu, spent
+
+
+def compare(calls, jobs):
+    counts = Counter()
+    for _, found, gpu, _ in compared(calls, jobs):
         counts[found.split()[0]] += 1
         counts["agree with the GPU"] += found == gpu
         counts["green where the GPU is red"] += found == "passed" and gpu.startswith("failed")
         counts["red where the GPU is green"] += gpu == "passed" and found.startswith("failed")
-        if found != gpu:
-            print(f"{source}\n  GPU: {gpu}\n  sim: {found}: {said}", flush=True)
-    print(f"{len(calls)} calls in {seconds:.0f} s of CPU time, against the", heading.split("\t")[1])
     for what, count in counts.items():
         print(f"{count:4} {what}")
+
+
+def libraries(text=""):
+    """Return the library of each call that contains `text`."""
+    found = {}
+    for line in (HERE / "calls.txt").read_text().splitlines():
+        if line.startswith("["):
+            library = line.strip("[]")
+        elif line and text in line:
+            found[line] = library
+    return found
 
 
 if __name__ == "__main__":
@@ -175,6 +191,5 @@ if __name__ == "__main__":
     parser.add_argument("-k", default="", help="only the calls that contain this")
     parser.add_argument("--record", type=Path, metavar="FILE")
     given = parser.parse_args()
-    lines = (HERE / "calls.txt").read_text().splitlines()
-    chosen = [line for line in lines if line and not line.startswith("[") and given.k in line]
+    chosen = list(libraries(given.k))
     record(chosen, given.jobs, given.record) if given.record else compare(chosen, given.jobs)
