@@ -86,7 +86,7 @@ clean:
 
 .venvs/field/.ready: pyproject.toml benchmarks/field/requirements.txt | $(ENVIRONMENT)
 	$(UV) venv --clear --python 3.11 $(@D)
-	$(UV) pip install --python $(@D) -r pyproject.toml -r benchmarks/field/requirements.txt
+	$(UV) pip install --compile-bytecode --python $(@D) -r pyproject.toml -r benchmarks/field/requirements.txt
 	touch $@
 
 # Without a driver there is no point in fetching CUDA's libraries; `doctor` then says what is amiss.

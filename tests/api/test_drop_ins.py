@@ -180,6 +180,13 @@ def test_a_solve_whose_error_follows_the_largest_entry_is_within_the_tolerance(r
     assert failed(gradcheck, square(lambda g, x: 2 * x * g.clamp(-9, 9)), inputs()) == {"linearity"}
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(1, "32"), (0, "32"), (1e-50, "64"), (1e50, "64")])
+def test_float32_is_tried_only_if_it_holds_the_inputs(recorded, size, dtype):
+    constant = torch.full((4,), size, dtype=torch.float64)
+    assert gradcheck(lambda x, c: x * c.sign(), (inputs(), constant))
+    assert recorded[0].leaves[0].input.dtype == f"float{dtype}"
+
+
 def test_a_finding_beyond_the_tolerance_names_its_rule():
     right, wrong = square(), square(lambda g, x: 3 * x * g)
     with pytest.raises(CheckFailed, match="is wrong by itself"):

@@ -1,6 +1,7 @@
 """Checking a call that was written for the host and for float64, on the device and in float32."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -109,11 +110,14 @@ def _narrowed(leaves: Sequence[Leaf]) -> list[Leaf] | None:
     """Return the leaves in float32, or None if none is wider, or float32 cannot hold them."""
     if not any(leaf.grad and leaf.dtype in _NARROW for leaf in leaves):
         return None
-    with np.errstate(all="ignore"):
-        narrow = [replace(x, dtype=_NARROW.get(x.dtype, x.dtype)).holding(x.value) for x in leaves]
-        pairs = zip(narrow, leaves, strict=True)
-        fit = all(np.allclose(a.value, b.value, atol=0, equal_nan=True) for a, b in pairs)
-    return narrow if fit else None
+
+    def narrowed(leaf: Leaf) -> Leaf:
+        dtype = _NARROW[leaf.dtype]
+        return replace(leaf, dtype=dtype, value=leaf.value.astype(dtype))
+
+    with suppress(FloatingPointError), np.errstate(over="raise", under="raise", invalid="ignore"):
+        return [narrowed(leaf) if leaf.dtype in _NARROW else leaf for leaf in leaves]
+    return None
 
 
 def _stops(found: Finding, result: Result) -> bool:
