@@ -134,6 +134,15 @@ def test_a_sampler_with_an_implicit_gradient_is_not_verified():
     assert (result.outcome, "right only on average" in result.reason) == ("inconclusive", True)
 
 
+def test_attention_that_allows_only_a_fused_kernel_gets_a_float64_reference():
+    def f(x):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.FLASH_ATTENTION):
+            return nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x = torch.randn(1, 2, 4, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert check(f, x, device="sim").outcome == "passed"
+
+
 @pytest.mark.skipif(not hasattr(nn.functional, "grouped_mm"), reason="this torch has none")
 def test_a_grouped_product_gets_a_float64_reference():
     a, b, ends = torch.randn(8, 8), torch.randn(2, 8, 8), torch.tensor([4, 8], dtype=torch.int32)

@@ -333,3 +333,12 @@ def test_what_a_custom_gradient_returns(backend_on, dtype):
     x = leaf([0.25, -1, 2], "bfloat16")
     result = solve(backend_on("jax"), lambda x: square(x.astype("float32").astype(x.dtype)), x)
     assert ("dtype" in failed(result)) == (dtype == "float32"), said(result)
+
+
+def test_a_rule_with_a_wrong_path_for_a_cotangent_of_one(backend_on, torch):
+    def rule(g, x):
+        return torch.where(g == 1, x, 2 * x * g)
+
+    result = solve(backend_on("torch"), with_rule(lambda x: (x * x).sum(), rule), normal(5))
+    assert failed(result) == {"gradient"}, said(result)
+    assert "not for a cotangent of ones" in said(result)

@@ -299,7 +299,9 @@ class Trial:
         """The kinds to try after the random cotangent."""
         policy = self.policy
         further = kinds.further_kinds(self.inexact_outputs, policy.seed, quick=policy.quick)
-        return [] if policy.one_cotangent or policy.added_loss else list(further)
+        # A loss sends back exactly 1, for which a rule may have a path of its own.
+        ones = [kinds.ONES] if self.tries_rules else []
+        return [] if policy.one_cotangent or policy.added_loss else [*further, *ones]
 
     def run_with(self, kind: CotangentKind, *, eager: bool = False) -> Observation:
         run_as = self.problem.subject if eager else None

@@ -5,6 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from gradharness.backends.torch import _private
@@ -36,7 +38,19 @@ def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: A
     return torch.stack([a[:, span] @ b[span] for span in spans])
 
 
-_WITH_FLOAT64: dict[Any, Callable[..., Any]] = {_private.grouped_mm: _grouped_mm}
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """Attend in float64 even where f has allowed only the fused kernels, which have none."""
+    if torch.backends.cuda.math_sdp_enabled():
+        return scaled_dot_product_attention(*args, **kwargs)
+    replace_dtype("float32")
+    with sdpa_kernel(SDPBackend.MATH):
+        return scaled_dot_product_attention(*args, **kwargs)
+
+
+_WITH_FLOAT64: dict[Any, Callable[..., Any]] = {
+    _private.grouped_mm: _grouped_mm,
+    scaled_dot_product_attention: _attention,
+}
 
 
 class Widening(TorchFunctionMode):  # type: ignore[misc]
