@@ -1,6 +1,8 @@
 """`custom_vjp` and the placement functions mean the same on every backend."""
 
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -114,3 +116,23 @@ def test_allow_scalar_permits_what_is_inside_it_and_no_more(backend):
         1,
         "return first * x[1]",
     )
+
+
+def test_a_graph_that_is_dropped_is_freed():
+    import torch
+
+    double = custom_vjp(lambda x: 2 * x)
+    double.backward(lambda g, x: 2 * g)
+    y = double(torch.ones(2, requires_grad=True))
+    output, loss = weakref.ref(y), y.sin().sum()
+    gc.disable()
+    try:
+        del y, loss
+        assert output() is None
+    finally:
+        gc.enable()
+
+
+def test_a_function_with_no_signature_is_refused_clearly():
+    with pytest.raises(TypeError, match="call it from a function"):
+        custom_vjp(max)

@@ -35,7 +35,12 @@ class custom_vjp:
     def __init__(self, forward: Callable[..., Any]) -> None:
         functools.update_wrapper(self, forward)
         self._forward = forward
-        self._signature = inspect.signature(forward)
+        try:
+            self._signature = inspect.signature(forward)
+        except ValueError:
+            raise TypeError(
+                f"custom_vjp cannot tell the arguments of {forward!r}: call it from a function"
+            ) from None
         self._name = getattr(forward, "__name__", "a custom_vjp function")
         self._rule: Callable[..., Any] | None = None
 

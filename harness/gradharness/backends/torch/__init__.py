@@ -230,9 +230,10 @@ class _CustomVjp(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(forward: FlatFunction, _: FlatRule, *inputs: Array) -> tuple[Array, ...]:
-        # torch will not save an input that is also an output.
+        # torch will not save an input that is also an output. And the rule may refer to an output,
+        # which with a graph of its own would be a cycle that is never freed.
         return tuple(
-            output.view_as(output) if any(output is x for x in inputs) else output
+            output.view_as(output) if any(output is x for x in inputs) else output.detach()
             for output in forward(inputs)
         )
 
