@@ -1,11 +1,11 @@
 """Sweep the frameworks' own functions for wrong derivatives.
 
-    python benchmarks/field/hunt.py [SWEEP ...] [--jobs N] [-k TEXT] [--device D]
+    python benchmarks/field/hunt.py [SWEEP ...] [--jobs N] [-k TEXT] [--device D] [--checks A,B]
 
-`torch-points`, `jax-points` and `scipy` try each function of one to three numbers at special
-values. `opinfo` and `modules` run every check on torch's own samples, in several dtypes. The first
-failure of each check is printed for each function. Confirm it without gradharness before you
-believe it: docs/findings.md says what became of those that were seen.
+`torch-points`, `jax-points`, `jax-stats` and `scipy` try each function of one to three numbers at
+special values. `opinfo` and `modules` run every check on torch's own samples, in several dtypes.
+The first failure of each check is printed for each function. Confirm it without gradharness before
+you believe it: docs/findings.md says what became of those that were seen.
 """
 
 import argparse
@@ -51,7 +51,7 @@ _LEFT_OUT = (
 )
 
 
-def at_points(f, array, device):
+def at_points(f, array, options):
     """Yield each result at a special point, for the fewest numbers that f takes."""
     for points in POINTS.values():
         with suppress(Exception):
@@ -60,20 +60,22 @@ def at_points(f, array, device):
                 break
     else:
         return
-    yield from _at(f, array, device, points, float)
+    yield from _at(f, array, options, points, float)
     with suppress(Exception):
         if len(points[0]) == 1 and f(array(np.array([1j]))).shape == y.shape:
-            yield from _at(f, array, device, COMPLEX_POINTS, complex)
+            yield from _at(f, array, options, COMPLEX_POINTS, complex)
 
 
-def _at(f, array, device, points, kind):
+def _at(f, array, options, points, kind):
     # As for a fuzzed draw: a pole or a kink is no fault, and one compiled program serves for all.
-    policy = Policy().for_fuzzing()
+    policy = Policy(frozenset(options["checks"])).for_fuzzing()
     arguments = [array(np.array([x], kind)) for x in points[0]]
-    problem = pose(lambda *x: f(*x), arguments, {}, policy, device)[1]
+    problem = pose(lambda *x: f(*x), arguments, {}, policy, options["device"])[1]
     for point in points:
         leaves = [leaf.holding([x]) for leaf, x in zip(problem.leaves, point, strict=True)]
-        result = run(replace(problem, leaves=leaves), {"finite", "gradient", "error"})
+        result = run(
+            replace(problem, leaves=leaves), {"finite", "gradient", "error", *policy.checks}
+        )
         if not any(found.phase == "forward" for found in result.findings):  # outside its domain
             yield f"at {point}", result
 
@@ -85,19 +87,25 @@ def _checked(f, *args, **options):
         return failure.result
 
 
-def jax_points(name, device):
+def jax_points(name, options):
     import jax
 
     jax.config.update("jax_enable_x64", True)
     module, _, attribute = name.rpartition(".")
     yield from at_points(
-        getattr(importlib.import_module(module), attribute), jax.numpy.asarray, device
+        getattr(importlib.import_module(module), attribute), jax.numpy.asarray, options
     )
     jax.clear_caches()
 
 
-def jax_names():
-    modules = map(importlib.import_module, _JAX_MODULES)
+def distribution_names():
+    from jax.scipy import stats
+
+    return jax_names([m.__name__ for m in vars(stats).values() if inspect.ismodule(m)])
+
+
+def jax_names(paths=_JAX_MODULES):
+    modules = map(importlib.import_module, paths)
     skipped = ("load", "save", "from", "set_", "print", "stop_gradient", "empty", "rng_")
     return [
         f"{module.__name__}.{name}"
@@ -118,17 +126,17 @@ def operators():
     }
 
 
-def torch_points(name, device):
+def torch_points(name, options):
     import torch
 
-    yield from at_points(operators()[name].op, torch.tensor, device)
+    yield from at_points(operators()[name].op, torch.tensor, options)
 
 
 def elementwise_names():
     return [name for name, op in operators().items() if "Ufunc" in type(op).__name__]
 
 
-def opinfo(name, device):
+def opinfo(name, options):
     import torch
 
     op = operators()[name]
@@ -145,7 +153,7 @@ def opinfo(name, device):
                 return sample.output_process_fn_grad(result)
 
             with suppress(TypeError, ValueError):  # It has no array to differentiate.
-                result = _checked(f, sample.input, sample.args, sample.kwargs, device=device)
+                result = _checked(f, sample.input, sample.args, sample.kwargs, **options)
                 yield f"{dtype}, {sample.summary()}", result
 
 
@@ -164,7 +172,7 @@ def module_infos():
     return {info.name: info for info in module_db}
 
 
-def modules(name, device):
+def modules(name, options):
     import torch
 
     torch.manual_seed(0)
@@ -174,10 +182,10 @@ def modules(name, device):
         made, given = sample.constructor_input, sample.forward_input
         with suppress(TypeError, ValueError, AttributeError):
             module = info.module_cls(*made.args, **made.kwargs)
-            yield sample.desc, _checked(module, *given.args, kwargs=given.kwargs, device=device)
+            yield sample.desc, _checked(module, *given.args, kwargs=given.kwargs, **options)
 
 
-def scipy(name, device):
+def scipy(name, options):
     import jax
     import torch
     from scipy import special
@@ -185,7 +193,7 @@ def scipy(name, device):
     jax.config.update("jax_enable_x64", True)
     f = getattr(special, name)
     for array in (torch.tensor, jax.numpy.asarray):
-        for where, result in at_points(f, array, device):
+        for where, result in at_points(f, array, options):
             if not any("numpy()" in found.message for found in result.findings):
                 yield f"{result.backend} {where}", result
 
@@ -199,17 +207,18 @@ def scipy_names():
 SWEEPS = {
     "torch-points": (elementwise_names, torch_points),
     "jax-points": (jax_names, jax_points),
+    "jax-stats": (distribution_names, jax_points),
     "scipy": (scipy_names, scipy),
     "opinfo": (lambda: list(operators()), opinfo),
     "modules": (lambda: list(module_infos()), modules),
 }
 
 
-def hunt(sweep, device, name):
+def hunt(sweep, options, name):
     """Return the counts of outcomes, and a line for the first failure of each check."""
     warnings.simplefilter("ignore")
     counts, lines = Counter(), {}
-    for where, result in SWEEPS[sweep][1](name, device):
+    for where, result in SWEEPS[sweep][1](name, options):
         found = [one for one in result.findings if one.check in NUMERIC]
         counts["failed" if found else result.outcome.replace("failed", "passed")] += 1
         for one in found:
@@ -242,15 +251,15 @@ if __name__ == "__main__":
     parser.add_argument("-k", default="", help="only the functions whose name contains this")
     parser.add_argument("--after", help="go on after the function of this name")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--checks", default="", help="opt-in checks, with commas between them")
     given = parser.parse_args()
+    asked = {"device": given.device, "checks": [name for name in given.checks.split(",") if name]}
     os.environ |= {"SCIPY_ARRAY_API": "1", "OMP_NUM_THREADS": "1"}
     for chosen in given.sweeps:
         names = [name for name in SWEEPS[chosen][0]() if given.k in name]
         names = names[names.index(given.after) + 1 :] if given.after in names else names
         total, started = Counter(), time.perf_counter()
-        for outcomes, failures in each(
-            functools.partial(hunt, chosen, given.device), names, given.jobs
-        ):
+        for outcomes, failures in each(functools.partial(hunt, chosen, asked), names, given.jobs):
             total += outcomes
             print(*failures, sep="\n", end="\n" * bool(failures), flush=True)
         print(f"== {chosen}: {dict(total)} in {time.perf_counter() - started:.0f} s", flush=True)

@@ -60,3 +60,17 @@ def test_bfloat16_rounds_as_torch_does():
 )
 def test_strides_are_named_by_the_layout_that_has_them(shape, strides, layout):
     assert nearest_layout(shape, strides) == layout
+
+
+def test_a_frozen_leaf_reuses_only_memory_that_nothing_refers_to():
+    leaf = Leaf("w", np.ones((512, 512)), "float64", grad=False)
+    view = leaf.memory()[0][1:][::2]
+    view[:] = 7
+    address = view.ctypes.data - view.itemsize
+    other = leaf.memory()[0]
+    assert (view == 7).all()
+    assert not np.shares_memory(other, view)
+    del view
+    again = leaf.memory()[0]
+    assert again.ctypes.data == address
+    assert (again == 1).all()

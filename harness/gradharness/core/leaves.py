@@ -1,8 +1,11 @@
 """An array argument, independent of any backend: its values, dtype, place and memory layout."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,6 +16,7 @@ from gradharness.core.names import Domain, Layout, Place
 
 GAP = 77  # Fills the memory between strided elements: finite, but plainly wrong if it is read.
 ALIGNED = 64  # An offset, in elements, that no kernel finds misaligned.
+_REUSED_BYTES = 2**20
 
 
 class View(NamedTuple):
@@ -59,12 +63,29 @@ class Leaf:
         if self.layout == "contiguous":
             # torch reads a complex number with instructions that need it aligned to its size.
             shared = not copy and value.flags.writeable and not value.ctypes.data % value.itemsize
-            return value.ravel() if shared else value.flatten(), strides
+            return value.ravel() if shared else self._copy(), strides
         size = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, strides, strict=True))
         buffer = np.full(size if value.size else 0, GAP, dtype=value.dtype)
         byte_strides = [stride * value.itemsize for stride in strides]
         np.lib.stride_tricks.as_strided(buffer, value.shape, byte_strides)[...] = value
         return buffer, strides
+
+    def _copy(self) -> HostArray:
+        """Return the values, flat. Frozen weights reuse the memory of a copy that was dropped.
+
+        Every run copies them, and most of the cost of that is the faults on fresh pages.
+        """
+        if self.grad or self.value.nbytes < _REUSED_BYTES:
+            return self.value.flatten()
+        memory = self._spare.pop() if self._spare else np.empty(self.value.size, self.value.dtype)
+        copy = np.frombuffer(memory.data, memory.dtype)  # Its views keep it alive, not `memory`.
+        weakref.finalize(copy, self._spare.append, memory)
+        np.copyto(copy.reshape(self.value.shape), self.value)
+        return copy
+
+    @cached_property
+    def _spare(self) -> deque[HostArray]:
+        return deque(maxlen=1)
 
 
 def fits_in_outline(size: int, *, inexact: bool) -> bool:
