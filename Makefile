@@ -20,7 +20,9 @@ REPORTED_BUGS = $(patsubst %,cases/%.yaml,chunk componentarray_dot oneelement_ma
 
 .PHONY: cases test test-gpu test-deep test-lowest test-newest-jax test-unpinned field hunt lint clean
 
+# The five reported bugs come first, so that their verdict does not wait for the whole library.
 cases: $(ENVIRONMENT)
+	$(if $(ARGS),,-$(PYTHON) -m gradharness run $(REPORTED_BUGS) -q --grad-fuzz=0)
 	$(PYTHON) -m gradharness run cases -q $(ARGS)
 
 test: lint

@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 from xml.etree import ElementTree
@@ -93,6 +94,8 @@ def test_a_missing_framework_is_a_skip_that_names_the_extra(project):
     assert finished.code == 0
     assert finished.outcomes == {"square[jax]": "skipped", "square[numpy]": "passed"}
     assert "gradharness[jax]" in finished.output
+    quiet = project.python("-m", "pytest", "-q", "--grad-fuzz=0")
+    assert re.search(r"^\. +\[100%\]", quiet.output, re.M), quiet.output
 
 
 @pytest.mark.parametrize("name", ["cupy", "torch"])

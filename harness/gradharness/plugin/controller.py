@@ -27,6 +27,13 @@ from gradharness.suite.settings import Settings
 
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _SKIP_REASONS_SHOWN = 8
+_STATUS_OF_A_SKIP: dict[str | None, pytest.TestShortLogReport] = {
+    "inconclusive": pytest.TestShortLogReport(
+        "inconclusive", "?", ("INCONCLUSIVE", {"yellow": True})
+    ),
+    # No letter: a missing backend skips every case, and the summary counts them by reason.
+    "skipped": pytest.TestShortLogReport("skipped", "", "SKIPPED"),
+}
 _UNDECIDED_SHOWN = 20
 _LINES_SHOWN = 10
 
@@ -181,9 +188,7 @@ class Controller:
     def pytest_report_teststatus(
         self, report: pytest.TestReport
     ) -> pytest.TestShortLogReport | None:
-        if not messages.is_undecided_fuzzing(report):
-            return None
-        return pytest.TestShortLogReport("inconclusive", "?", ("INCONCLUSIVE", {"yellow": True}))
+        return _STATUS_OF_A_SKIP.get(messages.outcome_of(report)) if report.skipped else None
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._unfinished is not None:  # Or no test was collected, as after --fixtures.

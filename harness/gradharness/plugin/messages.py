@@ -76,8 +76,8 @@ def set_outcome(report: pytest.TestReport, result: Result, case: CaseInfo) -> No
             report.wasxfail = printable(reason)
 
 
-def is_undecided_fuzzing(report: pytest.TestReport) -> bool:
-    return report.skipped and vars(report).get("grad_outcome") == "inconclusive"
+def outcome_of(report: pytest.TestReport) -> str | None:
+    return vars(report).get("grad_outcome")
 
 
 def junit_properties(result: Result) -> list[tuple[str, object]]:
