@@ -71,3 +71,18 @@ def test_an_upload_shares_no_memory_with_the_host():
     device = xp.asarray(host)
     host += 1
     assert device.tolist() == [0, 0]
+
+
+def test_a_rule_around_a_scipy_function_makes_no_copy(project):
+    project.env["SCIPY_ARRAY_API"] = "1"
+    script = """
+import numpy as np
+from scipy import special
+from gradharness import check, custom_vjp
+
+erf = custom_vjp(lambda x: special.erf(x))
+erf.backward(lambda g, x: g * 2 / np.pi**0.5 * np.exp(-x * x))
+assert not check(erf, np.array([0.5, -1.0]), device="sim").events
+"""
+    finished = project.python("-c", script)
+    assert finished.code == 0, finished.output

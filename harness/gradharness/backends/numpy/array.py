@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,13 @@ def _view_property(name: str) -> property:
     return property(lambda self: SimArray(getattr(self._values, name)), write)
 
 
-# SciPy converts here for a library that it does not know. For CuPy it has kernels.
-_SCIPY_FALLBACK = "scipy.special._support_alternative_backends"
+def stands_in_for_a_kernel() -> bool:
+    """Return whether SciPy is computing on the host, as it does only for an unknown library.
+
+    For CuPy it has kernels, so neither copy would happen on a GPU.
+    """
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+    return "scipy.special._support_alternative_backends" in modules
 
 
 class SimArray(Operators):
@@ -149,7 +155,7 @@ class SimArray(Operators):
         return namespace_of(LIBRARY_OF[SimArray])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        if sys._getframe(1).f_globals.get("__name__") == _SCIPY_FALLBACK:
+        if stands_in_for_a_kernel():
             return np.array(self._values, dtype)
         raise TypeError(
             "Implicit conversion to a NumPy array is not allowed: this array is on the "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradharness.backends.numpy import cupy_behaviour
-from gradharness.backends.numpy.array import SimArray, report, unwrap
+from gradharness.backends.numpy.array import SimArray, report, stands_in_for_a_kernel, unwrap
 from gradharness.backends.tape.events import MIXED_DEVICES, is_scalar_take_or_put, unstack
 from gradharness.backends.tape.libraries import (
     Function,
@@ -125,7 +125,7 @@ def _convert(name: str, source: Any, *args: Any, **kwargs: Any) -> Any:
     values = np.array(convert(source, *args, **kwargs))
     if values.dtype.kind not in "biufc":
         raise ValueError(f"Unsupported dtype {values.dtype}")
-    if values.ndim and values.size:
+    if values.ndim and values.size and not stands_in_for_a_kernel():
         report("transfer", name)
     return SimArray(values)
 
