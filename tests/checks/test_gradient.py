@@ -6,7 +6,7 @@ import pytest
 from gradharness import custom_vjp
 from gradharness.backends import get_backend
 from gradharness.run.problem import Expectation, Tolerance
-from tests.checks.numeric import failed, leaf, normal, said, solve, with_rule
+from tests.checks.numeric import failed, leaf, normal, result_of, said, solve, with_rule
 
 
 @pytest.fixture
@@ -318,3 +318,13 @@ def test_a_scalar_loss_under_autocast(seed, factor, outcome):
     leaves = leaf(normal(9, 8, seed=seed)), leaf(normal(8, 8, seed=seed + 9), path="w")
     result = solve(get_backend("torch", "cpu"), f, *leaves)
     assert result.outcome == outcome, said(result)
+
+
+@pytest.mark.parametrize(("tolerance", "faults"), [(None, {"gradient"}), ({"atol": 0.1}, set())])
+def test_the_shares_of_a_tie_are_held_to_a_given_atol(tolerance, faults):
+    def rule(g, x):
+        tied = x == x.max()
+        return g * tied / tied.sum() * (1 + 0.01 * (tied.sum() > 1))
+
+    f, x = with_rule(lambda x: x.max(), rule), np.array([1.0, 2.0, 2.0])
+    assert failed(result_of(f, x, device="cpu", tolerance=tolerance)) == faults

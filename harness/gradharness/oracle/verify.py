@@ -191,7 +191,7 @@ def _faults_despite_kink(
         moves = np.sign(x) * random_direction(rng, values)[group]
         gap = claim.gap(together := np.where(tied & (scale > 0), moves, 0))
         allowed = 4 * gap.error_bar + max(claim.rtol, WIDEST_ERROR_BAR) * gap.size
-        if not gap.kinked and gap.error > allowed:
+        if not gap.kinked and gap.error > allowed + claim.atol * norm(together):
             yield Verdict("wrong", claim, together, gap)
 
 
