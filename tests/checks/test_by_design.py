@@ -169,3 +169,17 @@ def test_a_function_may_seed_itself(factor, faults):
 def test_a_complex_leaf_may_follow_an_odd_number_of_real_ones():
     real, z = torch.tensor(0.5, dtype=torch.float64), torch.tensor(1 + 2j)
     assert check(lambda x, z: (x - z).abs(), real, z).outcome == "passed"
+
+
+@pytest.mark.parametrize(("factor", "faults"), [(1, set()), (1.01, {"gradient"})])
+def test_leaves_behind_a_tiny_layer_scale_are_resolved(factor, faults):
+    rule = custom_vjp(lambda w: w * 1)
+    rule.backward(lambda g, w: g * factor)
+
+    def loss(x, first, second):
+        return (x + 1e-10 * (x @ rule(first)) + 1e-10 * (x @ second)).logsumexp(1).mean()
+
+    weights = (torch.tensor(normal(3, 3, seed=seed)).float() for seed in (1, 2))
+    result = result_of(loss, X, *weights, device="cpu")
+    assert failed(result) == faults, said(result)
+    assert result.outcome != "inconclusive", said(result)

@@ -6,7 +6,7 @@ the leaves that no round has resolved.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -148,23 +148,33 @@ def _small_leaves(
         or np.array_equal(f.at(random_direction(later.rng, leaves.scale_of(zeros)), 1 / 4), f.y)
     ):
         leaves.close(zeros)
+    # A leaf with so little effect is often nearly linear, and can take one more, longer step.
+    reach = 8 if f.is_float64 and not any(leaf.bounds for leaf in later.space.moving) else 1
+
+    def measure(group: list[str], *, thorough: bool) -> Generator[Verdict, None, list[str]]:
+        """Yield the verdict on a group, and return those of it that stay open."""
+        scale = leaves.scale_of(group) * (reach if thorough else 1)
+        negligible = max(NEGLIGIBLE, claim.rounding) * float(np.abs(claim.gradient * scale).max())
+        negligible, uphill = negligible or math.ulp(0), thorough and len(group) == 1
+        round_ = replace(later, negligible=negligible, thorough=thorough, uphill=uphill)
+        yield (verdict := round_.judge(scale))
+        leaves.close_those_resolved_by(verdict)
+        return [path for path in group if path in leaves.paths]
+
     groups, given_up = [[path for path in leaves.paths if path not in zeros]], 0
+    long_steps_help = f.is_float64 and later.longest is None  # Among kinks they do not.
     while groups and given_up < _MOST_LEAVES_GIVEN_UP:
         if not (group := groups.pop()):
             continue
-        scale = leaves.scale_of(group)
-        negligible = max(NEGLIGIBLE, claim.rounding) * float(np.abs(claim.gradient * scale).max())
-        round_ = replace(later, negligible=negligible or math.ulp(0))
-        yield (verdict := round_.judge(scale))
-        leaves.close_those_resolved_by(verdict)
-        left = [path for path in group if path in leaves.paths]
+        left = yield from measure(group, thorough=False)
+        if 2 * len(left) > len(group) and (long_steps_help or len(group) == 1):
+            before, left = left, (yield from measure(left, thorough=True))
+            long_steps_help &= left != before
         if len(group) > 1:
             half = len(left) // 2 if left == group else 0
             groups += [left[:half], left[half:]]
-        elif left:
-            yield (verdict := replace(round_, thorough=True).judge(scale))
-            leaves.close_those_resolved_by(verdict)
-            given_up += left[0] in leaves.paths
+        else:
+            given_up += len(left)
 
 
 def _widest_error_bar(claim: Claim) -> float:
@@ -209,7 +219,8 @@ class _Round:
     rng: np.random.Generator
     negligible: float = 0.0  # an error to ignore; zero except in a round for small entries
     longest: float | None = None  # the step beyond which kinks have been crossed
-    thorough: bool = False  # whether to try every step, and along the gradient's own signs
+    thorough: bool = False  # whether to try every step
+    uphill: bool = False  # whether to go along the gradient's own signs, which add up curvature too
 
     def judge(self, scale: Vector) -> Verdict:
         verdicts: list[Verdict] = []
@@ -232,7 +243,7 @@ class _Round:
 
     def _directions(self, scale: Vector) -> Iterator[Vector]:
         direction = random_direction(self.rng, scale)
-        yield np.copysign(direction, self.claim.gradient) if self.thorough else direction
+        yield np.copysign(direction, self.claim.gradient) if self.uphill else direction
         # Other scales suit values near a pole, and small values that are added to large ones.
         for least in (0.0, 1.0):
             yield random_direction(self.rng, self.space.scale(least) * (scale > 0))
