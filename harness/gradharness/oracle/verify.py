@@ -309,20 +309,25 @@ class _Round:
         return Gap(right, found, error_bar, size, step, slope), bend
 
     def _between_kinks(self, direction: Vector, gap: Gap, bend: float) -> Gap | None:
-        """Shorten a step that has crossed some of many kinks, until the slope agrees or settles."""
-        noise, is_short = norm(self.claim.noise), self.longest is not None
-        while gap.error < _OBVIOUS * (error_bar := bend + 4 * noise / gap.step):
+        """Shorten a step that has crossed some of many kinks, until the slope agrees or settles.
+
+        Curvature bends f too, so only a slope that changes with the step is a sign of kinks.
+        """
+        noise, is_short, change = norm(self.claim.noise), self.longest is not None, math.inf
+        while gap.error < _OBVIOUS * (bend + 4 * noise / gap.step):
+            error_bar = min(bend, change) + 4 * noise / gap.step
             if is_short and gap.error <= 4 * error_bar <= SHORT_STEP_RTOL * gap.size:
                 factor = 4 * error_bar / (noise / gap.step or math.inf)
                 slope = gap.slope._replace(error_bar=factor * gap.slope.error_bar)
                 return gap._replace(error_bar=error_bar, slope=slope, shortened=True)
             if not 0 < 16 * _SHORTER * noise / gap.step < SHORT_STEP_RTOL * gap.size:
                 break
-            shorter, other = self._quick_gap(direction, gap.step / _SHORTER)
-            if abs(shorter.right - gap.right) + abs(other - bend) < max(gap.error, bend) / 64:
+            shorter, bend = self._quick_gap(direction, gap.step / _SHORTER)
+            change = abs(shorter.right - gap.right)
+            if change < gap.error / 8 or (change < 4 * noise / shorter.step and not is_short):
                 break  # The error is real, or the kink is at the point itself.
-            is_short |= shorter.error + other < (gap.error + bend) / 2
-            gap, bend = shorter, other
+            is_short |= shorter.error < gap.error / 2
+            gap = shorter
         return None
 
     def _agrees(self, gap: Gap) -> bool:
