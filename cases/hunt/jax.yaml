@@ -187,3 +187,67 @@ code:
     from jax.scipy.special import loggamma as f
 known:
   - {backend: jax, versions: "<=0.12.2", check: error, reason: its loop cannot be transposed}
+---
+name: gennorm_cdf_at_zero
+title: The derivative of a cdf is the density, at the centre too
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [0.5641895835]}
+code:
+  jax: |
+    from jax.scipy import stats
+
+    def f(x):
+        return stats.gennorm.cdf(x, 2.0)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: gamma_sf_below_support
+title: gamma.sf is 1 for every negative number
+tags: [hunt]
+inputs:
+  x: {value: [-1], dtype: float64}
+expect:
+  grad: {x: [0]}
+code:
+  jax: |
+    from jax.scipy import stats
+
+    def f(x):
+        return stats.gamma.sf(x, 1.5)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: pareto_cdf_at_zero
+title: pareto.cdf is 0 everywhere below 1
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [0]}
+code:
+  jax: |
+    from jax.scipy import stats
+
+    def f(x):
+        return stats.pareto.cdf(x, 1.5)
+known:
+  - {backend: jax, versions: "<=0.11.2", check: finite, reason: gives NaN}
+---
+name: density_outside_support
+title: Outside its support, a density is 0 for every parameter
+tags: [hunt]
+inputs:
+  x: {value: [1.5], dtype: float64}
+expect:
+  grad: {x: [0]}
+code:
+  jax: |
+    from jax.scipy import stats
+
+    def f(x):
+        return stats.chi2.pdf(-1.0, x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}

@@ -110,3 +110,17 @@ code:
         return nll_loss(x, labels)
 known:
   - {backend: torch, versions: "<=2.16.0", check: layout, reason: the backward pass raises}
+---
+name: pow_mixed_curvature
+title: At y = 0, the derivative of x ** y by x and then by y is 1 / x
+tags: [hunt]
+inputs:
+  x: {value: [2], dtype: float64}
+  y: {value: [0], dtype: float64}
+checks: [second_order]
+code:
+  torch: |
+    def f(x, y):
+        return x**y
+known:
+  - {backend: torch, versions: "<=2.14.1", check: second_order, reason: gives 0 for 0.5}

@@ -144,3 +144,18 @@ def test_rtol_leaves_a_true_zero_its_rounding_in_every_check(dtype):
     leaves = leaf(normal(6, 8), dtype), leaf(normal(8, seed=1), dtype, "bias")
     result = solve(get_backend("torch", "cpu"), f, *leaves, tolerance=Tolerance(1e-3))
     assert result.outcome == "passed", said(result)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("share", [1e-4, 1e-5, 1e-6])
+def test_curvature_is_not_taken_for_kinks_that_excuse_a_small_fault(host, seed, share):
+    x = normal(1000, seed=seed)
+    gradient = 20 * np.sinh(20 * np.tanh(x) / 8) / np.cosh(x) ** 2 / 8
+    error = share * np.linalg.norm(gradient) * (np.arange(1000) == 500)
+
+    def f(x):
+        return np.sum(np.cosh(20 * np.tanh(x) / 8))
+
+    right, wrong = (with_rule(f, lambda g, _, e=e: g * (gradient + e)) for e in (0, error))
+    assert solve(host, right, leaf(x, "float64")).outcome == "passed"
+    assert failed(solve(host, wrong, leaf(x, "float64"))) == {"gradient"}

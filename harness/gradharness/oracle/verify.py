@@ -315,12 +315,14 @@ class _Round:
         """
         noise, is_short, change = norm(self.claim.noise), self.longest is not None, math.inf
         while gap.error < _OBVIOUS * (bend + 4 * noise / gap.step):
-            error_bar = min(bend, change) + 4 * noise / gap.step
+            is_last = not 0 < 16 * _SHORTER * noise / gap.step < SHORT_STEP_RTOL * gap.size
+            # Until the last step, one more tells whether an error is a kink's or is real.
+            error_bar = 4 * noise / gap.step + (min(bend, change) if is_last else 0)
             if is_short and gap.error <= 4 * error_bar <= SHORT_STEP_RTOL * gap.size:
                 factor = 4 * error_bar / (noise / gap.step or math.inf)
                 slope = gap.slope._replace(error_bar=factor * gap.slope.error_bar)
                 return gap._replace(error_bar=error_bar, slope=slope, shortened=True)
-            if not 0 < 16 * _SHORTER * noise / gap.step < SHORT_STEP_RTOL * gap.size:
+            if is_last:
                 break
             shorter, bend = self._quick_gap(direction, gap.step / _SHORTER)
             change = abs(shorter.right - gap.right)
