@@ -291,3 +291,19 @@ def test_a_long_formula_in_16_bits_is_no_fault(name, dtype, size, shift, device)
     f, reference = only_in_16_bits(*LONG_FORMULAS[name]), LONG_FORMULAS[name][0]
     result = result_of(f, x, reference=reference, device=device)
     assert not result.findings, said(result)
+
+
+def test_a_right_rule_is_checkpointed_without_importing_the_compiler(project):
+    script = """
+import sys, torch
+from gradharness import check, custom_vjp
+
+sine = custom_vjp(lambda x: x.sin())
+sine.backward(lambda g, x: g * x.cos())
+model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout())
+result = check(lambda m, x: sine(m(x)), model, torch.randn(4, 3), device="cpu")
+assert result.checks["training"] == "passed"
+assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
+"""
+    finished = project.python("-c", script)
+    assert finished.code == 0, finished.output

@@ -30,7 +30,8 @@ class Trains(Protocol):
 
     def evaluation(self, mode: Mode) -> AbstractContextManager[object]: ...
 
-    def checkpointed(self, f: FlatFunction, *, reentrant: bool) -> FlatFunction: ...
+    def checkpointed(self, f: FlatFunction, *, reentrant: bool, imitated: bool) -> FlatFunction:
+        """Return f under checkpointing. An imitation starts faster, and may fail where it works."""
 
     def saved_random_state(self) -> Callable[[], object]:
         """Return a function that has the generators draw the same numbers again."""

@@ -19,6 +19,7 @@ from gradharness.backends.protocol import (
 )
 from gradharness.backends.torch import (
     arrays,
+    checkpointing,
     counting,
     hooks,
     outline,
@@ -72,7 +73,7 @@ class TorchBackend(TorchTreeAdapter, Backend):
     vmap = staticmethod(transforms.vmap)
     needs_differentiation = staticmethod(transforms.lacks_graph)
     evaluation = staticmethod(training.evaluation)
-    checkpointed = staticmethod(training.checkpointed)
+    checkpointed = staticmethod(checkpointing.checkpointed)
     saved_random_state = staticmethod(settings.saved_random_state)
     raising_on_overflow = staticmethod(RaisingOnOverflow)
     count_operations = staticmethod(counting.count_operations)

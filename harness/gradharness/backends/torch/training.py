@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.checkpoint import checkpoint
 
-from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction
+from gradharness.backends.protocol import Arrays, Cotangents
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.hooks import origins
 from gradharness.backends.torch.hooks.rules import nodes_behind
@@ -82,7 +81,3 @@ def training(tensors: Arrays) -> Iterator[Parameters]:
 def evaluation(mode: Mode) -> AbstractContextManager[object]:
     context: AbstractContextManager[object] = getattr(torch, mode)()
     return context
-
-
-def checkpointed(f: FlatFunction, *, reentrant: bool) -> FlatFunction:
-    return lambda arrays: list(checkpoint(lambda *x: tuple(f(x)), *arrays, use_reentrant=reentrant))

@@ -67,18 +67,32 @@ def later_steps(trial: NumericTrial) -> Iterator[Variant]:
 
 
 def checkpointed(trial: NumericTrial) -> Iterator[Variant]:
+    backend, subject = cast(Trains, trial.backend), trial.problem.subject
+    cotangents = trial.observation.cotangents
+
+    def is_unaffected(reentrant: bool) -> bool:
+        f = backend.checkpointed(subject, reentrant=reentrant, imitated=True)
+        with suppress(RunFailed), trial.training_loop() as loop:
+            return _is_as_in_the_first_run(trial, loop.step(cotangents, f), loop.gradients())
+        return False
+
     def run(reentrant: bool, loop: Loop) -> Values | None:
-        f = cast(Trains, trial.backend).checkpointed(trial.problem.subject, reentrant=reentrant)
+        f = backend.checkpointed(subject, reentrant=reentrant, imitated=False)
         try:
-            return loop.step(trial.observation.cotangents, f)
+            return loop.step(cotangents, f)
         except RunFailed as failure:
             if failure.phase == "forward":
                 return None  # f refuses at once, as one that needs its graph there does.
             raise
 
-    if trial.ran_rules:
-        yield _variant(trial, "under activation checkpointing,", partial(run, False))
-        yield _variant(trial, "under reentrant checkpointing,", partial(run, True))
+    for reentrant, kind in [(False, "activation"), (True, "reentrant")]:
+        if trial.ran_rules and not is_unaffected(reentrant):
+            yield _variant(trial, f"under {kind} checkpointing,", partial(run, reentrant))
+
+
+def _is_as_in_the_first_run(trial: NumericTrial, outputs: Values, gradients: Values) -> bool:
+    first = values(trial.observation.gradients)
+    return identical(outputs, trial.outputs) and identical(gradients, first)
 
 
 def _variant(trial: NumericTrial, label: str, steps: Callable[[Loop], Values | None]) -> Variant:
@@ -93,12 +107,9 @@ def _variant(trial: NumericTrial, label: str, steps: Callable[[Loop], Values | N
             raise
         if outputs is None:
             return []
-        plain = trial.observation
-        if not (
-            identical(outputs, trial.outputs) and identical(gradients, values(plain.gradients))
-        ):
+        if not _is_as_in_the_first_run(trial, outputs, gradients):
             _require_no_memory(trial)
-        return [Pair(trial, plain, outputs, gradients)]
+        return [Pair(trial, trial.observation, outputs, gradients)]
 
     return Variant(label, "in a first, plain step it is", run)
 
