@@ -263,6 +263,9 @@ def gc_paused(config: pytest.Config) -> Iterator[None]:
         yield
         if config.option.grad_run:
             gc.freeze()
+        elif not gc.get_freeze_count():  # This makes them old, and leaves nothing frozen.
+            gc.freeze()
+            gc.unfreeze()
     finally:
         if enabled:
             gc.enable()
