@@ -24,6 +24,7 @@ ProcessLocalGroup, ThreadLocalWorld = (
 AllReduce, Broadcast = required(_threaded, "AllReduce"), required(_threaded, "Broadcast")
 finished_work = required(_threaded, "ret_work")
 START_COLLECTIVE = ProcessLocalGroup, "_start_coll"
+COUNT_DDP_STEP = _bind("_C._distributed_c10d.Reducer"), "prepare_for_forward"
 CALLED = {
     required(_threaded, kind): name
     for kind, name in {

@@ -10,7 +10,7 @@ import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradharness.backends.distributed import Deadlock, RanksDisagree, current_log
 from gradharness.backends.torch import _private as torch_private
+from gradharness.backends.torch import has_gpu
 from gradharness.backends.torch.distributed import _private
 from gradharness.backends.torch.distributed.threads import (
     Call,
@@ -88,6 +89,7 @@ class World:
             patched(*_private.PLUGINS, lambda plugins: plugins | plugin),
             patched(*_private.NEW_GROUP, _always_threaded),
             patched(*_private.START_COLLECTIVE, lambda _: staticmethod(_Joining)),
+            _untimed() if torch.version.cuda and not has_gpu() else nullcontext(),
             # The ranks would share compiled code, in which the rank's number is a constant.
             torch.compiler.set_stance("force_eager") if _private.has_compiler() else nullcontext(),
         ):
@@ -108,6 +110,11 @@ class World:
 world_of = functools.cache(World)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=world_of.cache_clear)  # A child has none of the threads.
+
+
+def _untimed() -> AbstractContextManager[None]:
+    """Keep DDP from counting its steps, since it times the first ten with CUDA's driver."""
+    return patched(*_private.COUNT_DDP_STEP, lambda _: lambda reducer: None)
 
 
 def _always_threaded(new_group: Callable[..., Any]) -> Callable[..., Any]:
