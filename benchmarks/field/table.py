@@ -22,6 +22,7 @@ TRUE_FINDINGS = {
     "liger_swiglu": {"mutation", "repeatable"},  # The gradients overwrite the saved inputs.
     "liger_geglu": {"mutation", "repeatable"},
     "liger_rms_norm": {"mutation"},  # The gradient overwrites the cotangent.
+    "chunk_simple_gla": {"dtype"},  # It returns float32 for a bfloat16 gate, which torch casts.
 }
 COLUMNS = ("calls", "verified", "true findings", "false alarms", "not verified", "as on the GPU")
 
