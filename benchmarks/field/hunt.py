@@ -2,14 +2,14 @@
 
     python benchmarks/field/hunt.py [SWEEP ...] [--jobs N] [-k TEXT] [--device D] [--checks A,B]
 
-`torch-points`, `jax-points`, `jax-stats` and `scipy` try each function of one to three numbers at
-special values. `opinfo` and `modules` run every check on torch's own samples, in several dtypes.
+The `-points` and `-stats` sweeps and `scipy` try each function of one to three numbers at special
+values, and the `-matrices` sweeps each function of arrays at special matrices. `opinfo` and
+`modules` run every check on torch's own samples, in several dtypes.
 The first failure of each check is printed for each function. Confirm it without gradharness before
 you believe it: docs/findings.md says what became of those that were seen.
 """
 
 import argparse
-import functools
 import importlib
 import inspect
 import itertools
@@ -22,6 +22,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -36,9 +37,34 @@ POINTS = {
     3: [*itertools.product((0.6, 0, 1, -1), (1.3, 1, 2), (0.37, 0, 1))],
 }
 COMPLEX_POINTS = [(z,) for z in (0.3 + 0.4j, -1.3 + 0.4j, -1.3 - 2.4j, 1j, 0j, 0.5 + 0j)]
+_GENERIC = np.array([[1.3, -0.4, 0.7], [0.2, 2.1, -0.9], [-0.6, 0.8, 1.7]])
+_OTHER = np.array([[0.9, 0.3, -1.1], [-0.5, 1.4, 0.6], [0.25, -0.7, 1.2]])
+MATRICES = {
+    "generic": _GENERIC,
+    "positive definite": _GENERIC @ _GENERIC.T,
+    "triangular": np.triu(_GENERIC),
+    "diagonal": np.diag([1.0, 2, 3]),
+    "identity": np.eye(3),
+    "rank one": np.outer([1.0, 2, 3], [1, 2, 3]),
+    "zero row": _GENERIC * [[0], [1], [1]],
+    "ones": np.ones((3, 3)),
+    "zeros": np.zeros((3, 3)),
+}
+# The arguments that a function of arrays may take, given one of those.
+_SIGNATURES = [
+    lambda m: (m,),
+    lambda m: (m[1],),
+    lambda m: (m, _OTHER),
+    lambda m: (m[1], _OTHER[0]),
+    lambda m: (m, _OTHER[0]),
+    lambda m: (m, _OTHER, _OTHER.T),
+    lambda m: (m[1], _OTHER[0], _OTHER[1]),
+]
 NUMERIC = {"error", "finite", "gradient", "linearity", "layout", "repeatable", "mutation", "memory"}
 NUMERIC |= {"training", "value", "forward_mode", "second_order", "batched", "shape", "dtype"}
 _JAX_MODULES = ["jax.numpy", "jax.nn", "jax.lax", "jax.scipy.special"]
+_JAX_ARRAY_MODULES = ["jax.numpy.linalg", "jax.numpy.fft", "jax.lax.linalg", "jax.scipy.linalg"]
+_JAX_ARRAY_MODULES += ["jax.scipy.fft", "jax.scipy.signal", "jax.scipy.integrate"]
 _SAMPLES = 3
 # torch's internal operators, and those that are defined by their input's memory or write to it.
 _LEFT_OUT = (
@@ -53,6 +79,10 @@ _LEFT_OUT = (
 
 def at_points(f, array, options):
     """Yield each result at a special point, for the fewest numbers that f takes."""
+
+    def arrays(points, kind):
+        return {f"at {point}": [np.array([x], kind) for x in point] for point in points}
+
     for points in POINTS.values():
         with suppress(Exception):
             y = f(*(array(np.array([x])) for x in points[0]))
@@ -60,24 +90,47 @@ def at_points(f, array, options):
                 break
     else:
         return
-    yield from _at(f, array, options, points, float)
+    yield from _at(f, array, options, arrays(points, float))
     with suppress(Exception):
         if len(points[0]) == 1 and f(array(np.array([1j]))).shape == y.shape:
-            yield from _at(f, array, options, COMPLEX_POINTS, complex)
+            yield from _at(f, array, options, arrays(COMPLEX_POINTS, complex))
 
 
-def _at(f, array, options, points, kind):
+def at_matrices(f, array, options):
+    """Yield each result at a special matrix, real and complex, for the first arguments that fit."""
+
+    def is_elementwise(arguments):
+        with suppress(Exception):
+            alone = f(*(array(x.ravel()[:1]) for x in arguments))
+            return bool(alone.ravel()[0] == f(*map(array, arguments)).ravel()[0])
+
+    for phase in (1, np.exp(1j * np.array([[0, 1, 2], [-1, 0, 3], [-2, -3, 0]]))):
+        for signature in _SIGNATURES:
+            arguments = signature(MATRICES["positive definite"] * phase)
+            try:
+                y = f(*map(array, arguments))
+                dtype = str((y[0] if isinstance(y, tuple | list) else y).dtype)
+            except Exception:
+                continue
+            if ("float" in dtype or "complex" in dtype) and not is_elementwise(arguments):
+                kind = f"{arguments[0].dtype} {[x.shape for x in arguments]}"
+                points = {f"{kind}, {name}": signature(m * phase) for name, m in MATRICES.items()}
+                yield from _at(f, array, options, points)
+            break
+
+
+def _at(f, array, options, points):
     # As for a fuzzed draw: a pole or a kink is no fault, and one compiled program serves for all.
     policy = Policy(frozenset(options["checks"])).for_fuzzing()
-    arguments = [array(np.array([x], kind)) for x in points[0]]
+    arguments = [array(x) for x in next(iter(points.values()))]
     problem = pose(lambda *x: f(*x), arguments, {}, policy, options["device"])[1]
-    for point in points:
-        leaves = [leaf.holding([x]) for leaf, x in zip(problem.leaves, point, strict=True)]
+    for where, point in points.items():
+        leaves = [leaf.holding(x) for leaf, x in zip(problem.leaves, point, strict=True)]
         result = run(
             replace(problem, leaves=leaves), {"finite", "gradient", "error", *policy.checks}
         )
         if not any(found.phase == "forward" for found in result.findings):  # outside its domain
-            yield f"at {point}", result
+            yield where, result
 
 
 def _checked(f, *args, **options):
@@ -87,18 +140,16 @@ def _checked(f, *args, **options):
         return failure.result
 
 
-def jax_points(name, options):
+def jax_function(at, name, options):
     import jax
 
     jax.config.update("jax_enable_x64", True)
     module, _, attribute = name.rpartition(".")
-    yield from at_points(
-        getattr(importlib.import_module(module), attribute), jax.numpy.asarray, options
-    )
+    yield from at(getattr(importlib.import_module(module), attribute), jax.numpy.asarray, options)
     jax.clear_caches()
 
 
-def distribution_names():
+def jax_distribution_names():
     from jax.scipy import stats
 
     return jax_names([m.__name__ for m in vars(stats).values() if inspect.ismodule(m)])
@@ -115,7 +166,7 @@ def jax_names(paths=_JAX_MODULES):
     ]
 
 
-@functools.cache
+@cache
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -126,14 +177,35 @@ def operators():
     }
 
 
-def torch_points(name, options):
+def torch_operator(at, name, options):
     import torch
 
-    yield from at_points(operators()[name].op, torch.tensor, options)
+    yield from at(operators()[name].op, torch.tensor, options)
 
 
-def elementwise_names():
-    return [name for name, op in operators().items() if "Ufunc" in type(op).__name__]
+def operator_names(*, elementwise):
+    return [k for k, op in operators().items() if ("Ufunc" in type(op).__name__) == elementwise]
+
+
+def torch_distribution(name, options):
+    import torch
+
+    kind, method = name.split(".")
+
+    def f(*numbers):
+        given = inspect.signature(getattr(torch.distributions.Distribution, method)).parameters
+        split = len(numbers) + 1 - len(given)
+        distribution = getattr(torch.distributions, kind)(*numbers[:split])
+        return getattr(distribution, method)(*numbers[split:])
+
+    yield from at_points(f, torch.tensor, options)
+
+
+def torch_distribution_names():
+    from torch import distributions
+
+    kinds = (kind for kind in distributions.__all__ if kind[0].isupper())
+    return [f"{kind}.{m}" for kind in kinds for m in ("log_prob", "cdf", "icdf", "entropy")]
 
 
 def opinfo(name, options):
@@ -165,7 +237,7 @@ def _is_small(sample):
     return bool(sizes) and 0 < min(sizes) <= max(sizes) <= 2000
 
 
-@functools.cache
+@cache
 def module_infos():
     from torch.testing._internal.common_modules import module_db
 
@@ -205,9 +277,18 @@ def scipy_names():
 
 
 SWEEPS = {
-    "torch-points": (elementwise_names, torch_points),
-    "jax-points": (jax_names, jax_points),
-    "jax-stats": (distribution_names, jax_points),
+    "torch-points": (partial(operator_names, elementwise=True), partial(torch_operator, at_points)),
+    "torch-matrices": (
+        partial(operator_names, elementwise=False),
+        partial(torch_operator, at_matrices),
+    ),
+    "torch-stats": (torch_distribution_names, torch_distribution),
+    "jax-points": (jax_names, partial(jax_function, at_points)),
+    "jax-matrices": (
+        partial(jax_names, _JAX_ARRAY_MODULES + _JAX_MODULES),
+        partial(jax_function, at_matrices),
+    ),
+    "jax-stats": (jax_distribution_names, partial(jax_function, at_points)),
     "scipy": (scipy_names, scipy),
     "opinfo": (lambda: list(operators()), opinfo),
     "modules": (lambda: list(module_infos()), modules),
@@ -259,7 +340,7 @@ if __name__ == "__main__":
         names = [name for name in SWEEPS[chosen][0]() if given.k in name]
         names = names[names.index(given.after) + 1 :] if given.after in names else names
         total, started = Counter(), time.perf_counter()
-        for outcomes, failures in each(functools.partial(hunt, chosen, asked), names, given.jobs):
+        for outcomes, failures in each(partial(hunt, chosen, asked), names, given.jobs):
             total += outcomes
             print(*failures, sep="\n", end="\n" * bool(failures), flush=True)
         print(f"== {chosen}: {dict(total)} in {time.perf_counter() - started:.0f} s", flush=True)
