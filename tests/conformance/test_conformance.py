@@ -17,18 +17,19 @@ HERE = Path(__file__).parent
 EVERY = [(library, expression) for library in FILES_OF for expression in expressions(library)]
 
 
-def _listed():
+def _listed(*, with_other_releases):
     listed = defaultdict(set)
     with (HERE / "disagreements.tsv").open() as table:
         for row in csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE):
             # A row that names releases is for those that work otherwise than the recorded one.
             library, releases = row["library"], row["releases"]
-            if not releases or (find_spec(library) and version(library) in SpecifierSet(releases)):
+            installed = with_other_releases and find_spec(library) and version(library)
+            if not releases or (installed and installed in SpecifierSet(releases)):
                 listed[row["library"], row["device"], row["expression"]].add(row["aspect"])
     return dict(listed)
 
 
-LISTED = _listed()
+LISTED, EXPECTED = _listed(with_other_releases=False), _listed(with_other_releases=True)
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,7 @@ def distributions_validate(monkeypatch):
 )
 def test_guards_agree_with_the_gpu_except_as_listed(library, expression, device):
     found = disagreements(library, device, expression)
-    assert set(found) == LISTED.get((library, device, expression.source), set()), found
+    assert set(found) == EXPECTED.get((library, device, expression.source), set()), found
 
 
 @pytest.mark.parametrize("on", ["sim", "cuda"])
@@ -56,7 +57,7 @@ def test_at_least_99_percent_agree(library, on):
 
 
 def test_no_read_that_the_driver_saw_is_excused():
-    assert not [key for key, aspects in LISTED.items() if "missed" in aspects]
+    assert not [key for key, aspects in EXPECTED.items() if "missed" in aspects]
 
 
 def test_each_listed_disagreement_is_an_expression_and_is_in_the_manual():

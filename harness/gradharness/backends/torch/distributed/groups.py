@@ -183,6 +183,10 @@ class Group(_private.ProcessLocalGroup):  # type: ignore[misc]
     def recv_anysource(self, *_: object) -> Any:
         raise Unsupported("recv needs a source here, as it does on NCCL")
 
+    def _get_backend(self, _device: object) -> "Group":
+        """Stand in for the backend, which `batch_isend_irecv` asks whether it batches calls."""
+        return self
+
     def _start_coalescing(self, *_: object) -> None:
         """Do nothing: calls do not block before `wait`, so there is no need to batch them."""
 
@@ -199,9 +203,11 @@ class _Joining:
 
     def join(self, _rank: int, data: Any) -> Any:
         name = _private.CALLED[type(self.collective)]
-        for setting in vars(self.collective).values():
-            op = getattr(setting, "op", setting)
-            name += f"({op.name.lower()})" if hasattr(op, "name") else f"(root {op})"
+        for key, setting in vars(self.collective).items():
+            if key == "op":
+                name += f"({getattr(setting, 'op', setting).name.lower()})"
+            elif key in ("src", "dst"):
+                name += f"(root {setting})"
         post = _Post(self.collective, name, name, data)
         return self.group.world.traffic.post(self.group, self.group.members, post)
 
