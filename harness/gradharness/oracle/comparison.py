@@ -13,7 +13,15 @@ import numpy as np
 
 from gradharness.core.dtypes import HostArray
 from gradharness.oracle import thresholds
-from gradharness.oracle.rounding import RoundingProbe, Values, by_path, magnitude, rms
+from gradharness.oracle.rounding import (
+    RoundingProbe,
+    Values,
+    by_path,
+    magnitude,
+    max_and_rms,
+    pieces,
+    rms,
+)
 from gradharness.oracle.thresholds import (
     BFLOAT16,
     FLOAT32,
@@ -70,13 +78,14 @@ class Comparison(NamedTuple):
 def compare(found: Values, right: Values, standard: Standard) -> Comparison:
     """Compare element by element, and 16-bit arrays also as a whole."""
     epsilon, tolerance = standard.epsilon, standard.tolerance
-    allowed = by_path(lambda path: _allowance(found[path], right[path], epsilon, tolerance), right)
-    wrong = _mismatches(found, right, allowed)
-    large = sum(array.size for array in right.values()) >= thresholds.JITTER_ELEMENTS
-    if wrong and large and _is_jitter(wrong, right, standard, ties=False):
-        return Comparison([], epsilon, 0.0)
-    comparison = _with_measured_rounding(found, right, standard, allowed, wrong)
-    if comparison.mismatches and _is_jitter(comparison.mismatches, right, standard, ties=True):
+    comparison = Comparison([], epsilon, 0.0)
+    if apart := _apart(found, right, epsilon, tolerance):
+        large = sum(array.size for array in right.values()) >= thresholds.JITTER_ELEMENTS
+        if large and _is_jitter(apart, right, standard, ties=False):
+            return comparison
+        comparison = _with_measured_rounding(apart, found, right, standard)
+    wrong = comparison.mismatches
+    if wrong and _is_jitter({m.path: m.found for m in wrong}, right, standard, ties=True):
         return Comparison([], epsilon, 0.0, tied=True)
     derived = standard.against == "verified" and standard.tolerance == Tolerance()
     if comparison.mismatches or epsilon < TF32 or standard.loose or not derived:
@@ -89,8 +98,27 @@ def compare(found: Values, right: Values, standard: Standard) -> Comparison:
     return Comparison(wrong, epsilon, max(size for size, _ in biased), digits_lost=not wrong)
 
 
+def agree(found: Values, right: Values, standard: Standard) -> bool:
+    """Return whether the arrays are as close as is allowed before anything is measured."""
+    return not _apart(found, right, standard.epsilon, standard.tolerance)
+
+
 def within(found: Values, right: Values, rtol: float, atol: float | None = None) -> bool:
-    return not compare(found, right, Standard(FLOAT64, Tolerance(rtol, atol))).mismatches
+    return not _apart(found, right, FLOAT64, Tolerance(rtol, atol))
+
+
+def _apart(found: Values, right: Values, epsilon: float, tolerance: Tolerance) -> Values:
+    """Return those of `found` that differ by more than is allowed before anything is measured."""
+
+    def differs(path: str) -> bool:
+        parts, mean = list(pieces(found[path], right[path])), None
+        if len(parts) > 1:
+            mean = sum(float(magnitude(y).sum()) for _, y in parts) / right[path].size
+        return any(
+            mismatch(path, x, y, _allowance(x, y, epsilon, tolerance, mean)) for x, y in parts
+        )
+
+    return {path: found[path] for path, is_apart in by_path(differs, right).items() if is_apart}
 
 
 def identical(one: Values, other: Values) -> bool:
@@ -139,14 +167,15 @@ def relative_distance(found: Values, right: Values) -> float:
     """Return the largest error, relative to its array's largest element. Only finite ones count."""
     if not same_shapes(found, right):
         return np.inf
-    errors = (
-        _error(found[p], y).max(initial=0) / (magnitude(y).max(initial=0) or 1)
-        for p, y in right.items()
-    )
-    return float(max(errors, default=0))
+
+    def distance(path: str) -> float:
+        y = right[path]
+        return max_and_rms(found[path], y)[0] / (max_and_rms(y)[0] or 1) if _inexact(y) else 0.0
+
+    return float(max(by_path(distance, right).values(), default=0))
 
 
-def _is_jitter(wrong: list[Mismatch], right: Values, standard: Standard, *, ties: bool) -> bool:
+def _is_jitter(wrong: Values, right: Values, standard: Standard, *, ties: bool) -> bool:
     """Return whether each array is off by no more than a tiny move of the inputs changes it.
 
     A flipped ReLU changes a few elements by much, so this goes by whole arrays.
@@ -154,17 +183,16 @@ def _is_jitter(wrong: list[Mismatch], right: Values, standard: Standard, *, ties
     moves = [(step, least) for step, least in standard.jitters if bool(least) == ties]
     if not moves or standard.probe is None or standard.tolerance != Tolerance():
         return False
-    if not all(_inexact(m.right) and np.isfinite(m.found).all() for m in wrong):
+    if not (all(_inexact(right[path]) for path in wrong) and all_finite(wrong)):
         return False
     if standard.against != "run" and not standard.right_in_float64():
         return False
-    ours = {m.path: m.found for m in wrong}
-    errors = by_path(lambda path: _error(ours[path], right[path]), ours)
+    sizes = by_path(lambda path: max_and_rms(wrong[path], right[path]), wrong)
     epsilon = max(standard.epsilon, standard.known_epsilon)
     limit = max(thresholds.DIGITS_LOST, 3 * gross_rtol(epsilon))
-    if not ties and _norm(errors) > limit * _norm(right):
+    error = math.hypot(*(size[1] * math.sqrt(right[path].size) for path, size in sizes.items()))
+    if not ties and error > limit * _norm(right):
         return False
-    sizes = by_path(lambda path: np.array([errors[path].max(), rms(errors[path])]), errors)
     for move in moves:
         jitter, margin = standard.probe.jitter(*move), thresholds.JITTER_MARGIN
         if not (sizes := {p: s for p, s in sizes.items() if (s > margin * jitter.get(p, 0)).any()}):
@@ -179,13 +207,11 @@ def _norm(arrays: Values) -> float:
 
 
 def _with_measured_rounding(
-    found: Values,
-    right: Values,
-    standard: Standard,
-    allowed: dict[str, HostArray],
-    wrong: list[Mismatch],
+    apart: Values, found: Values, right: Values, standard: Standard
 ) -> Comparison:
     epsilon, tolerance = standard.epsilon, standard.tolerance
+    allowed = by_path(lambda path: _allowance(found[path], right[path], epsilon, tolerance), right)
+    wrong = _mismatches(found, {path: right[path] for path in apart}, allowed)
     if not wrong or tolerance.atol is not None or standard.probe is None:
         return Comparison(wrong, epsilon, 0.0)
     largest = max(float(magnitude(array).max(initial=0)) for array in right.values())
@@ -211,14 +237,20 @@ def _with_measured_rounding(
     return Comparison(wrong, epsilon, excused, lost)
 
 
-def _allowance(found: HostArray, right: HostArray, epsilon: float, given: Tolerance) -> HostArray:
-    """Return the error that each element may have before anything is measured."""
+def _allowance(
+    found: HostArray, right: HostArray, epsilon: float, given: Tolerance, mean: float | None = None
+) -> HostArray:
+    """Return the error that each element may have before anything is measured.
+
+    For a part of an array, `mean` is the mean magnitude of the whole.
+    """
     if not _inexact(right) or not right.size:
         return np.zeros(())
     allowed = magnitude(right)
     rtol = rounding_rtol(epsilon) if given.rtol is None else given.rtol
     # A small element is often the difference of typical ones, and as uncertain as they are.
-    typical = max(rtol, rounding_rtol(epsilon)) * allowed.mean() + _underflow(found)
+    mean = allowed.mean() if mean is None else mean
+    typical = max(rtol, rounding_rtol(epsilon)) * mean + _underflow(found)
     allowed *= rtol
     allowed += typical if given.atol is None else given.atol
     return allowed

@@ -24,6 +24,7 @@ _DIVIDED = [1 / math.prod(a - b for b in _NODES if b != a) for a in _NODES]
 _WEIGHTS = [weight / math.hypot(*_DIVIDED) for weight in _DIVIDED]
 _STEP_FLOAT64 = 2.0**-23  # Moves every bit that float64 rounds, and reaches almost no kink.
 _STEP_16_BIT = 2.0**-9  # Moves the bits that 16-bit and TF32 arithmetic round.
+_PIECE = 2**17  # elements
 
 
 def by_path(work: Callable[[str], T], arrays: Values) -> dict[str, T]:
@@ -39,8 +40,27 @@ def magnitude(array: HostArray) -> HostArray:
 
 
 def rms(array: HostArray) -> float:
-    squares = np.square(magnitude(np.asarray(array)), dtype=float)
-    return float(np.sqrt(squares.sum() / (array.size or 1)))
+    return float(max_and_rms(array)[1])
+
+
+def max_and_rms(array: HostArray, other: HostArray | None = None) -> HostArray:
+    """Return both measures of an array's finite elements, or of its difference from `other`."""
+    largest, squares, count = 0.0, 0.0, 0
+    for part, *others in pieces(array) if other is None else pieces(array, other):
+        sizes = magnitude(np.asarray(part - others[0] if others else part))
+        largest, count = max(largest, float(sizes.max(initial=0))), count + sizes.size
+        squares += float(np.square(sizes, dtype=float).sum())
+    return np.array([largest, math.sqrt(squares / (count or 1))])
+
+
+def pieces(*arrays: HostArray) -> Iterator[Sequence[HostArray]]:
+    """Yield matching parts of the arrays that fit a core's cache, which makes NumPy much faster."""
+    size = arrays[0].size
+    if size <= _PIECE or any(array.shape != arrays[0].shape for array in arrays):
+        yield arrays
+    else:
+        flat = [array.ravel() for array in arrays]
+        yield from ([x[start : start + _PIECE] for x in flat] for start in range(0, size, _PIECE))
 
 
 def _once(measure: Callable[..., Values]) -> Callable[..., Values]:
@@ -84,16 +104,12 @@ class RoundingProbe:
             points = (moved(space.point, move, sign * step) for sign in (1, -1))
             return [space.leaves_at(space.within_bounds(point))[0] for point in points]
 
-        def change(path: str) -> HostArray:
-            assert one
-            assert other
-            sizes = magnitude(np.asarray(one[path] - other[path]))
-            return np.array([sizes.max(initial=0), rms(sizes)])
-
         elements = sum(leaf.value.size for leaf in self.leaves)
         sides = zip(*each(on_both_sides, range(len(self.leaves)), elements), strict=True)
         one, other = map(self.own, sides)
-        return by_path(change, one) if one and other else {}
+        if not (one and other):
+            return {}
+        return by_path(lambda path: max_and_rms(one[path], other[path]), one)
 
     @_once
     def conditioning(self, epsilon: float) -> Values:

@@ -35,7 +35,7 @@ from gradharness.oracle.thresholds import (
 _ROUNDS = 4
 _MOST_LEAVES_APART = 8  # On a kink, so few leaves are also verified one by one.
 _MOST_LEAVES_GIVEN_UP = 3  # By then there can be no pass, and each further one costs as much.
-_SHORTEST_QUICK_STEP, _LONGEST_QUICK_STEP = 2.0**-22, 2.0**-14
+_SHORTEST_QUICK_STEP, _LONGEST_QUICK_STEP, _LONG_STEP = 2.0**-22, 2.0**-14, 2.0**-7
 _SHORTER = 16  # the ratio of one step to the next, among kinks
 _OBVIOUS = 100  # An error of this many error bars needs no better measurement.
 
@@ -219,7 +219,7 @@ class _Round:
     rng: np.random.Generator
     negligible: float = 0.0  # an error to ignore; zero except in a round for small entries
     longest: float | None = None  # the step beyond which kinks have been crossed
-    thorough: bool = False  # whether to try every step
+    thorough: bool = False  # whether to try a longer step, and then every one
     uphill: bool = False  # whether to go along the gradient's own signs, which add up curvature too
 
     def judge(self, scale: Vector) -> Verdict:
@@ -286,7 +286,17 @@ class _Round:
             gap = claim.gap(direction, steps_around(quick.step))
             if self._agrees(gap) or gap.error > _OBVIOUS * gap.error_bar:
                 yield gap
+        elif claim.f.is_float64 and (step := self._step_above_noise(direction)):
+            gap = self._quick_gap(direction, step)[0]
+            if self._agrees(gap):
+                yield gap
         yield claim.gap(direction)
+
+    def _step_above_noise(self, direction: Vector) -> float | None:
+        """Return a step at which a tiny slope stands well clear of the rounding, if any does."""
+        size, noise = sum_and_norm(self.claim.gradient, direction)[1], norm(self.claim.noise)
+        wanted = 16 * noise / WIDEST_ERROR_BAR
+        return 2.0 ** math.frexp(wanted / size)[1] if 0 < wanted < size * _LONG_STEP else None
 
     def _quick_gap(self, direction: Vector, step: float | None = None) -> tuple[Gap, float]:
         """Take one central difference, by default at a step just long enough for the rounding.

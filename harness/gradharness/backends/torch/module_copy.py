@@ -19,6 +19,7 @@ from gradharness.core.results import Remark
 from gradharness.core.trees import Array, Node, attributes, open_node
 from gradharness.hooking.recorder import report_rule
 
+_ATOMS, _TABLES = {bool, int, float, str, type(None)}, {dict, OrderedDict, list, set}
 _HELPERS_DEPTH = 4  # A deeper search would reach trainers, loggers and data sets.
 # Such a hook is often an optimiser's step, which would change the user's own parameters.
 _NOT_RUN = Remark(
@@ -158,15 +159,19 @@ class _Copier:
 
     def copy(self, value: Any) -> Any:
         kind = type(value)
-        if kind in (dict, OrderedDict, list, set) and not value:
-            return kind()  # Most of a module is empty tables of hooks.
+        if kind in _TABLES and not value:
+            return kind()
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, torch.jit.ScriptModule):
             return self._script_module(value)
         if isinstance(value, torch.nn.Module):
             duplicate = self._copies[id(value)] = object.__new__(kind)
-            vars(duplicate).update({name: self.copy(item) for name, item in vars(value).items()})
+            vars(duplicate).update(vars(value))
+            for name, item in vars(value).items():
+                if (table := type(item)) not in _ATOMS:
+                    is_empty = table in _TABLES and not item  # as most tables of hooks are
+                    vars(duplicate)[name] = table() if is_empty else self.copy(item)
             return duplicate
         if kind in (dict, OrderedDict, list):
             return self._with_copied_items(value)

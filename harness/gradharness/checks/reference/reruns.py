@@ -8,7 +8,7 @@ from gradharness.checks.reference.precision import Precision
 from gradharness.core.errors import Unsupported
 from gradharness.core.names import Phase
 from gradharness.core.results import Finding
-from gradharness.oracle.comparison import Standard, compare, identical, same_shapes, within
+from gradharness.oracle.comparison import Standard, agree, compare, identical, same_shapes, within
 from gradharness.oracle.rounding import Values, magnitude
 from gradharness.oracle.thresholds import FLOAT64, REORDERING_MARGIN, gross_rtol
 from gradharness.run.observe import Observation, RunFailed, values
@@ -17,6 +17,10 @@ from gradharness.run.trial import Trial, coarsest_epsilon
 
 def rerun_findings(trial: Trial, precision: Callable[[], Precision]) -> list[Finding]:
     """Return how a second run differs. `precision` is costly, and needed only if one does."""
+    with suppress(RunFailed, Unsupported):  # `layout` needs this run too, which saves one.
+        changes, first = trial.layout_changes[:1], trial.observation
+        if any(_agree(trial, trial.run_in_layout(change, first)) for change in changes):
+            return []
     for run in _reruns(trial):
         outputs, gradients = values(run.outputs), values(run.gradients)
         found = compare_with_first_run(trial, precision, outputs, gradients, "in a second run")
@@ -25,12 +29,18 @@ def rerun_findings(trial: Trial, precision: Callable[[], Precision]) -> list[Fin
     return found
 
 
+def _agree(trial: Trial, run: Observation) -> bool:
+    """Return whether a run gives the first one's results, but for their last bits."""
+    standard, first = Standard(trial.epsilon, trial.policy.tolerance), trial.observation
+    pairs = (values(run.outputs), trial.outputs), (values(run.gradients), values(first.gradients))
+    return all(
+        identical(*pair) or (same_shapes(*pair) and agree(*pair, standard)) for pair in pairs
+    )
+
+
 def _reruns(trial: Trial) -> Iterator[Observation]:
     """Yield runs of which any that agrees with the first shows f to be repeatable."""
     first, subject = trial.observation, trial.problem.subject
-    for change in trial.layout_changes[:1]:  # `layout` needs this run too, which saves one.
-        with suppress(RunFailed, Unsupported):
-            yield trial.run_in_layout(change, first)
     yield trial.run(first.cotangents)
     if subject.staged is not subject and not trial.policy.prefer_staged:
         yield trial.run(run_as=subject)  # The first run was eager, and a compiler rounds otherwise.
