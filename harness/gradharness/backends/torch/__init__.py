@@ -30,6 +30,7 @@ from gradharness.backends.torch import (
     triton,
 )
 from gradharness.backends.torch.compiling import compiled, compiled_on_host
+from gradharness.backends.torch.device_asserts import raising_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
 from gradharness.backends.torch.hooks import canaries, origins, rules
 from gradharness.backends.torch.host_run import stopping_before_kernels
@@ -188,6 +189,8 @@ class TorchBackend(TorchTreeAdapter, Backend):
             sim.simulating() if self.device == "sim" else nullcontext(),
             settings.controlled(seed, on_gpu=self.device == "cuda"),
             triton.evaluating(),
+            # A watched run is at the user's own input, and must make no reads of ours.
+            raising_on_host() if self.device == "cuda" and not listeners() else nullcontext(),
         ):
             yield
 

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy
+
+from gradharness import check
+from gradharness.backends.torch.device_asserts import raising_on_host
+
+AT_THE_EDGE = {
+    "binary_cross_entropy": lambda p: binary_cross_entropy(p / 2 + 0.25, p),
+    "bernoulli_.Tensor": lambda p: p * torch.bernoulli(p),
+    "multinomial": lambda p: p[torch.multinomial(p, 2)],
+    "poisson": lambda p: p + 0 * torch.poisson(p),
+}
+
+
+@pytest.mark.parametrize("name", AT_THE_EDGE)
+def test_only_a_value_out_of_range_is_stopped_before_its_kernel(name):
+    f, p = AT_THE_EDGE[name], torch.tensor([0, 0.5, 1])
+    torch.manual_seed(0)
+    plain = f(p)
+    with raising_on_host("CPU"):
+        torch.manual_seed(0)
+        assert torch.equal(f(p), plain)
+        with pytest.raises(RuntimeError, match=f"{name} takes values between 0 and"):
+            f(p - 0.125)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", AT_THE_EDGE)
+def test_an_input_at_the_edge_of_its_range_leaves_the_device_usable(name, device):
+    assert check(AT_THE_EDGE[name], torch.tensor([0, 0.5, 1]), device=device, allow="any")
+    assert check(torch.sin, torch.ones(2), device=device)
