@@ -5,7 +5,7 @@ and torch's decides whenever that changes anything.
 """
 
 from collections.abc import Callable
-from itertools import count
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -46,24 +46,31 @@ def _replay(f: FlatFunction) -> FlatFunction:
     return run
 
 
+class _Recomputed(Exception):
+    """Ends the second run at the last saved tensor, and passes through f, as torch's does."""
+
+
 def _saving_nothing(run: Callable[[], Arrays], run_again: Callable[[], Arrays]) -> Arrays:
     """Recompute the saved tensors when the first is needed. Each can be had once, as it was."""
     kinds: list[tuple[Any, ...]] = []
     recomputed: dict[int, Array] = {}
-    numbers, is_due = count(), False
+    is_due = False
 
     def forget(tensor: Array) -> int:
         kinds.append((tensor.shape, tensor.dtype, tensor.device))
         return len(kinds) - 1
 
     def keep(tensor: Array) -> Array:
-        return recomputed.setdefault(next(numbers), tensor.detach())
+        kept = recomputed[len(recomputed)] = tensor.detach()
+        if len(recomputed) == len(kinds):
+            raise _Recomputed
+        return kept
 
     def unpack(number: int) -> Array:
         nonlocal is_due
         if is_due:
             is_due = False
-            with saved_tensors_hooks(keep, lambda tensor: tensor):
+            with suppress(_Recomputed), saved_tensors_hooks(keep, lambda tensor: tensor):
                 run_again()
             if kinds != [(x.shape, x.dtype, x.device) for x in recomputed.values()]:
                 raise RuntimeError("other tensors were saved the second time")
