@@ -129,6 +129,18 @@ def test_a_private_name_exists_and_its_loss_is_loud(name, monkeypatch):
         getattr(_private, name)
 
 
+@pytest.mark.parametrize("name", ["BACKWARD_PASS", "MAPS_A_TREE", "MAPPED_LEAVES"])
+def test_a_renamed_frame_trips_a_canary(name, monkeypatch):
+    def reacts():
+        [canary] = (c for c in package.create("sim").canaries() if c.hooks == "stack frames")
+        canary.trip()
+        return canary.fired(None)
+
+    assert reacts()
+    monkeypatch.setattr(_private, name, "renamed")
+    assert not reacts()
+
+
 def test_a_hook_gets_and_replaces_arguments_by_name():
     def hook(call, b):
         return call(b=-b)

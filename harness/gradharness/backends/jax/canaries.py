@@ -1,8 +1,10 @@
 """Small programs that each family of hooks must react to. Most are only traced, to be cheap."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from traceback import walk_stack
 from typing import Any
 
 import jax
@@ -36,7 +38,7 @@ def canaries(pair: DevicePair) -> list[Canary]:
 
     tests = {"hand-written rules": _rules, "random keys": _keys, "tracing": _tracing}
     if pair.device != "cpu":
-        tests |= {"copies": _copies, "indexing": _indexing}
+        tests |= {"copies": _copies, "indexing": _indexing, "stack frames": _frames}
     if pair.device == "sim":
         tests["the simulated device"] = _simulation
     return [canary(*each) for each in tests.items()]
@@ -89,6 +91,22 @@ def _indexing(pair: DevicePair, x: Any) -> Iterator[bool]:
         yield sum(read.count for read in reads) == 13 and any(read.note for read in reads)
     yield _count("scalar_index", lambda: [*x, *reversed(x)]) == 4
     yield hooks.GUARDED.value
+
+
+def _frames(pair: DevicePair, x: Any) -> Iterator[bool]:
+    mapping = jax.tree.map(lambda _: sys._getframe(1).f_code, 0)
+    yield mapping.co_qualname == _private.MAPS_A_TREE
+    yield _private.MAPPED_LEAVES in mapping.co_varnames
+    names: list[str] = []
+
+    def transpose(_: Any, cotangent: Any) -> tuple[Any]:
+        names.extend(frame.f_code.co_name for frame, _ in walk_stack(sys._getframe()))
+        return (cotangent,)
+
+    identity = jax.custom_vjp(lambda a: a)
+    identity.defvjp(lambda a: (a, None), transpose)
+    jax.eval_shape(lambda a: jax.vjp(identity, a)[1](a), x)
+    yield any(name.startswith(_private.BACKWARD_PASS) for name in names)
 
 
 def _rules(pair: DevicePair, x: Any) -> Iterator[bool]:
