@@ -28,6 +28,16 @@ def test_a_stop_fails_at_its_line_until_it_is_allowed(library):
     assert solve(backend, straight_through, normal(5), stop_gradients=1).outcome == "passed"
 
 
+def test_a_transform_inside_f_is_no_stop():
+    def f(x):
+        scaled = torch.vmap(lambda row: row * x[0])(X)
+        return scaled + torch.func.jvp(torch.sin, (x,), (X,))[1] + x.detach()
+
+    backend = get_backend("torch", "cpu")
+    stops = backend.inspector.stops(lambda arrays: [f(*arrays)], [X.clone()])
+    assert [stop.operation for stop in stops] == ["detach()"]
+
+
 @pytest.mark.parametrize("library", ["torch", "jax"])
 def test_an_allowed_stop_hides_no_other_fault(library):
     double, stop = custom_vjp(lambda x: 2 * x), stopped(library)

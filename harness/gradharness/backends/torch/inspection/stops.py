@@ -136,7 +136,9 @@ def _is_tracked(value: Any) -> bool:
 
 def _is_stopped(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return bool(value.is_floating_point() or value.is_complex())
+        # Under `torch.func` a tensor has a graph that `requires_grad` does not show.
+        is_inexact = value.is_floating_point() or value.is_complex()
+        return bool(is_inexact and not _private.is_transform_wrapper(value))
     return isinstance(value, float | complex) or (
         isinstance(value, list) and any(map(_is_stopped, value))
     )
