@@ -253,7 +253,7 @@ def modules(name, options):
     for sample in samples[:: -max(len(samples) // 2, 1)][:2]:
         made, given = sample.constructor_input, sample.forward_input
         with suppress(TypeError, ValueError, AttributeError):
-            module = info.module_cls(*made.args, **made.kwargs)
+            module = info.module_cls(*made.args, **made.kwargs).float()
             yield sample.desc, _checked(module, *given.args, kwargs=given.kwargs, **options)
 
 

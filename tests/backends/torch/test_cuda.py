@@ -119,6 +119,15 @@ def test_autocast(f, complaint, dtype, cuda, device):
 
 
 @gpu
+@pytest.mark.parametrize("f", [torch.igamma, torch.igammac])
+def test_a_kernel_that_only_the_cpu_has_in_16_bits_is_refused(f, cuda):
+    x = torch.ones(2, device=cuda)
+    assert f(x.half(), x).dtype == torch.float32
+    with pytest.raises(NotImplementedError, match="not implemented for"):
+        f(x.half(), x.half())
+
+
+@gpu
 @pytest.mark.parametrize(
     ("source", "waits"),
     [

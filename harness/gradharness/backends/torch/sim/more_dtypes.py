@@ -1,4 +1,4 @@
-"""Operators whose CUDA kernel takes a dtype that the CPU's does not: they run in a wider one.
+"""Operators whose CUDA kernel takes other dtypes than the CPU's: they are widened, or refused.
 
 The list comes from the dtypes that torch's operator samples declare for each device.
 """
@@ -46,10 +46,15 @@ def _fft(kernel: Function, x: Array, dims: list[int], normalization: int, last: 
     return _widening(_COMPLEX_HALF, kernel, x, dims, normalization, last)
 
 
-def _histc(kernel: Function, x: Array, *args: Any) -> Array:
-    if x.dtype in _HALF:
-        raise NotImplementedError(f"histc is not implemented for {x.dtype} on CUDA")
-    return _widening(dict.fromkeys(_INTEGERS, torch.float64), kernel, x, *args)
+def _refusing_half(name: str, kernel: Function, /, *args: Any) -> Array:
+    if all(x.dtype in _HALF for x in args if isinstance(x, torch.Tensor)):
+        raise NotImplementedError(f"{name} is not implemented for {args[0].dtype} on CUDA")
+    return kernel(*args)
+
+
+def _histc(kernel: Function, /, *args: Any) -> Array:
+    widened = functools.partial(_widening, dict.fromkeys(_INTEGERS, torch.float64), kernel)
+    return _refusing_half("histc", widened, *args)
 
 
 # Each takes the CPU's kernel, and then the operator's arguments.
@@ -66,4 +71,8 @@ MORE_DTYPES: dict[str, Function] = {
     ),
     **dict.fromkeys(("_fft_r2c", "_fft_c2r", "_fft_c2c"), _fft),
     "histc": _histc,
+    **{
+        name: functools.partial(_refusing_half, name)
+        for name in ("igamma", "igammac", *(["angle"] if torch.__version__ < "2.14" else []))
+    },
 }
