@@ -251,3 +251,95 @@ code:
         return stats.chi2.pdf(-1.0, x)
 known:
   - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: rotation_by_zero
+title: A rotation is smooth in its rotation vector at zero
+tags: [hunt]
+inputs:
+  v: {value: [0, 0, 0], dtype: float64}
+expect:
+  grad: {v: [0.5, 0.5, 0.5]}
+code:
+  jax: |
+    from jax.scipy.spatial.transform import Rotation
+
+    def f(v):
+        return Rotation.from_rotvec(v).as_quat()
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: logaddexp_of_nothing_in_jax
+title: A sum of no probabilities passes no gradient
+tags: [hunt]
+inputs:
+  x: {value: [0.5], dtype: float64}
+expect:
+  grad: {x: [1]}
+code:
+  jax: |
+    from jax.numpy import inf, logaddexp
+
+    def f(x):
+        return logaddexp(logaddexp(x - inf, x - inf), x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: xlogy_of_zeros_in_jax
+title: xlogy(0, y) is 0 for every y, and so is its gradient
+tags: [hunt]
+inputs:
+  y: {value: [0], dtype: float64}
+expect:
+  grad: {y: [0]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(y):
+        return special.xlogy(0.0, y)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: gammainc_at_zero
+title: gammainc(1, x) is 1 - exp(-x)
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [1]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.gammainc(1.0, x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: betainc_at_zero
+title: betainc(1, 2, x) is 1 - (1 - x) ** 2
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [2]}
+code:
+  jax: |
+    from jax.scipy import special
+
+    def f(x):
+        return special.betainc(1.0, 2.0, x)
+known:
+  - {backend: jax, versions: "<=0.12.2", check: finite, reason: gives NaN}
+---
+name: det_curvature_when_singular
+title: det is a polynomial, so it has a second derivative everywhere
+tags: [hunt]
+inputs:
+  a: {value: [[1, 0, 0, 0], [0, 2, 0, 0], [0, 0, 3, 0], [0, 0, 0, 0]], dtype: float64}
+checks: [second_order]
+code:
+  jax: |
+    from jax.numpy.linalg import det as f
+known:
+  - {backend: jax, versions: "<=0.12.2", check: second_order, reason: gives NaN}

@@ -123,4 +123,171 @@ code:
     def f(x, y):
         return x**y
 known:
-  - {backend: torch, versions: "<=2.14.1", check: second_order, reason: gives 0 for 0.5}
+  - {backend: torch, versions: "<=2.16.0", check: second_order, reason: gives 0 for 0.5}
+---
+name: scatter_reduce_without_self
+title: An element that scatter_reduce leaves out takes no share of the gradient
+tags: [hunt]
+inputs:
+  x: {value: [1], dtype: float64}
+  at: {value: [0], dtype: int64}
+expect:
+  grad: {x: [1]}
+code:
+  torch: |
+    def f(x, at):
+        return x.new_ones(1).scatter_reduce(0, at, x, "amin", include_self=False)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: gradient, reason: gives 0.5}
+---
+name: segment_reduce_of_ties
+title: Tied maxima of a segment share a negative cotangent too
+tags: [hunt]
+inputs:
+  x: {value: [1, 1], dtype: float64}
+  lengths: {value: [2], dtype: int64}
+allow: {host_read: any, transfer: any}
+expect:
+  grad: {x: [-0.5, -0.5]}
+code:
+  torch: |
+    import torch
+
+    def f(x, lengths):
+        return -torch.segment_reduce(x, "max", lengths=lengths, unsafe=True)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: gradient, reason: gives -1 to each}
+---
+name: cosine_similarity_of_short_vector
+title: Below eps the norm is constant, and so passes no gradient
+tags: [hunt]
+inputs:
+  x: {value: [1.0e-9, 0], dtype: float64}
+expect:
+  grad: {x: [70710678.1, 70710678.1]}
+code:
+  torch: |
+    from torch.nn.functional import cosine_similarity
+
+    def f(x):
+        return cosine_similarity(x, x.new_ones(2), 0)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: gradient, reason: differentiates the norm that it has clamped}
+---
+name: log_ndtr_far_left
+title: Far to the left, the slope of log_ndtr is about -x
+tags: [hunt]
+inputs:
+  x: {value: [-10000]}
+expect:
+  grad: {x: [10000]}
+code:
+  torch: |
+    from torch.special import log_ndtr as f
+known:
+  - {backend: torch, versions: "<=2.16.0", check: gradient, reason: subtracts two terms of 5e7 in an exponent}
+---
+name: laplace_cdf_at_its_centre
+title: The slope of the cdf is the density
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+expect:
+  grad: {x: [0.5]}
+code:
+  torch: |
+    from torch.distributions import Laplace
+
+    def f(x):
+        return Laplace(x.new_zeros(()), x.new_ones(()), validate_args=False).cdf(x)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: gradient, reason: gives 0}
+---
+name: logaddexp_of_nothing
+title: A sum of no probabilities passes no gradient
+tags: [hunt]
+inputs:
+  x: {value: [0.5], dtype: float64}
+expect:
+  grad: {x: [1]}
+code:
+  torch: |
+    from torch import inf, logaddexp
+
+    def f(x):
+        return logaddexp(logaddexp(x - inf, x - inf), x)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: finite, reason: gives NaN}
+---
+name: von_mises_nearly_uniform
+title: At a tiny concentration, the slope of log_prob is cos(x - loc)
+tags: [hunt]
+inputs:
+  k: {value: [1.0e-6]}
+expect:
+  grad: {k: [1]}
+code:
+  torch: |
+    from torch.distributions import VonMises
+
+    def f(k):
+        return VonMises(k.new_zeros(()), k, validate_args=False).log_prob(k.new_zeros(()))
+known:
+  - {backend: torch, versions: "<=2.16.0", check: finite, reason: the unused series for large values overflows}
+---
+name: dist_of_complex_and_real
+title: dist differentiates the real one of a mixed pair
+tags: [hunt]
+inputs:
+  z: {value: ["1+2j"]}
+  x: {value: [0.5]}
+code:
+  torch: |
+    def f(z, x):
+        return z.dist(x)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: error, reason: the backward pass gives it a complex gradient}
+---
+name: diagonal_scatter_of_real
+title: diagonal_scatter differentiates a real diagonal of a complex matrix
+tags: [hunt]
+inputs:
+  z: {value: [["1+2j"]]}
+  x: {value: [0.5]}
+code:
+  torch: |
+    def f(z, x):
+        return z.diagonal_scatter(x)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: error, reason: the backward pass gives it a complex gradient}
+---
+name: binomial_curvature
+title: At even odds, the curvature of log_prob is -n / 4
+tags: [hunt]
+inputs:
+  x: {value: [0], dtype: float64}
+checks: [second_order]
+code:
+  torch: |
+    from torch.distributions import Binomial
+
+    def f(x):
+        return Binomial(x.new_full((), 3), logits=x, validate_args=False).log_prob(x.new_ones(()))
+known:
+  - {backend: torch, versions: "<=2.16.0", check: second_order, reason: gives 0 for -0.75}
+---
+name: weight_norm_curvature
+title: The norm that weight_norm saves depends on the direction
+tags: [hunt]
+inputs:
+  v: {value: [[3, 4]], dtype: float64}
+  g: {value: [[1]], dtype: float64}
+checks: [second_order]
+code:
+  torch: |
+    import torch
+
+    def f(v, g):
+        return torch._weight_norm(v, g, 0)  # what nn.utils.weight_norm calls
+known:
+  - {backend: torch, versions: "<=2.16.0", check: second_order, reason: takes it for a constant}
