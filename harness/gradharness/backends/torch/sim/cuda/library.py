@@ -5,6 +5,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from enum import IntEnum
@@ -41,13 +42,14 @@ class Kind(IntEnum):
 @once
 def library() -> ctypes.CDLL:
     """Load the library. It is compiled unless it is cached, by one process while others wait."""
-    home = Path(torch.__file__).parent
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++20", "-O1", "-w", "-shared", "-fPIC", f"-DDEVICES={DEVICE_COUNT}"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]
-    paths = [str(_SOURCES[0]), f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
+    home = Path(torch.__file__).parent
+    headers = f"-I{home / 'include'}", f"-I{sys.base_prefix}/include"  # conda uses the second
+    paths = [str(_SOURCES[0]), *headers, f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
     identity = [command, torch.__version__, torch.version.git_version, os.uname().machine]
     key = hashlib.sha256(repr([identity, *map(Path.read_bytes, _SOURCES)]).encode()).hexdigest()
     try:
