@@ -142,22 +142,21 @@ def test_a_gradient_that_jax_leaves_on_its_default_device_gets_a_note(library):
     assert any(r.check == "device" and r.status == "note" for r in result.remarks)
 
 
-def tabulated_findings():
-    lines = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8").splitlines()
-    header, _, *rows = (
-        [c.strip() for c in row.split("|")[1:-1]] for row in lines if row[:1] == "|"
-    )
-    for row in (dict(zip(header, cells, strict=True)) for cells in rows):
-        for name in re.findall(r"`([^`]+)`", row["Cases"]):
-            yield name, *(row[key].replace("`", "") for key in header[2:6])
+def listed_findings():
+    page = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
+    for heading, text in re.findall(r"^## (\w+)\n(.*?)(?=^## )", page, re.M | re.S):
+        for name, version in re.findall(r": `(\w+)`, ([\d.]+)$", text, re.M):
+            yield name, heading.lower(), version
 
 
 def known_findings(cases):
     for case in cases:
         for entry in case.known:
-            columns = entry.backend, filter(None, [entry.versions]), entry.device, entry.check
-            yield case.name, *(", ".join(column) or "all" for column in columns)
+            for version in re.findall(r"<=([\d.]+)", entry.versions or ""):
+                yield from ((case.name, backend, version) for backend in entry.backend)
 
 
-def test_the_table_of_findings_says_what_the_cases_know(library):
-    assert sorted(tabulated_findings()) == sorted(known_findings(library))
+def test_the_listed_findings_are_known_and_include_all_of_the_hunt(library):
+    hunt = in_folder(library, "hunt")
+    assert all(case.known for case in hunt)
+    assert set(known_findings(hunt)) <= set(listed_findings()) <= set(known_findings(library))

@@ -7,7 +7,9 @@ A heading such as `[title: scalar_index upload]` holds for the lines under it:
     download       the same, to the host; without either word the transfer guard must not fire
     notes          the library may read for its own status or control flow, which fails nothing
 
-Whether an expression raises, and whether it reads back, is for the real GPU to say.
+Whether an expression raises, and whether it reads back, is for the real GPU to say. Record a new
+one with `record.py --missing`, using the names of `scopes.py`. It must not trip a device-side
+assert, which breaks the CUDA context for all that follow.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,16 @@
 """List where the guards depart from the real GPU, or from what an expression says of itself.
 
-python -m tests.conformance.compare LIBRARY [--device cuda] [-k TEXT]
+    python -m tests.conformance.compare LIBRARY [--device cuda] [-k TEXT]
+
+The aspects, which disagreements.tsv names:
+
+    raises                  it raises if and only if it did on the GPU
+    reads                   a guard reports a read if and only if the driver saw a copy to the host
+    scalar_index, transfer  the guard fires if and only if the expression's heading says so
+    sync                    the check fires if and only if torch's sync debug mode saw a wait
+    line                    each event is at the expression's own line
+    table                   on `cuda`, the driver still reads back where it did when recorded
+    missed                  on `cuda`, each expression that reads back has an event
 """
 
 import argparse
