@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from gradharness.checks.reference.choice import Reference, choose_reference
-from gradharness.checks.reference.examine import FEW_LEAVES, Doubt, Examination, examine
+from gradharness.checks.reference.examine import Doubt, Examination, examine
 from gradharness.checks.reference.kinks import fault_on_kink
 from gradharness.checks.reference.nearby_points import dissimilar_example, nearby_leaves
 from gradharness.checks.reference.precision import Precision
@@ -73,8 +73,7 @@ class NumericTrial(Trial):
         here = self._examination
         if not here.doubt or here.doubt.cause == "final" or self.policy.excuse_singular_points:
             return here
-        is_model = len(self.differentiated) > FEW_LEAVES  # A second try would take as long.
-        if is_model and here.doubt.cause == "coarse":
+        if self.is_model and here.doubt.cause == "coarse":  # A second try would take as long.
             return here
         if self.nearby is None or (beside := self.nearby._examination).doubt:
             return here

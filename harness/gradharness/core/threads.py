@@ -17,7 +17,8 @@ def each(work: Callable[[T], U], items: Iterable[T], elements: int) -> list[U]:
     """Return `work` of each item, in order. `elements` is how many they hold together."""
     if elements < _WORTH_THREADS:
         return list(map(work, items))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    threads = min(os.cpu_count() or 1, 16, 2 * elements // _WORTH_THREADS)  # Each is slow to start.
+    with ThreadPoolExecutor(threads) as pool:
         # The context holds NumPy's handling of overflow.
         futures = [pool.submit(contextvars.copy_context().run, work, item) for item in items]
     return [future.result() for future in futures]

@@ -53,7 +53,7 @@ T = TypeVar("T")
 
 _LEAVES_TRIED_ALONE = 4
 _OTHER_SEEDS = 4
-_FEW_ELEMENTS = 2000
+_FEW_ELEMENTS, _FEW_LEAVES = 2000, 12
 
 
 class Trial:
@@ -146,6 +146,11 @@ class Trial:
     def differentiated(self) -> Sequence[Leaf]:
         """The leaves that have a gradient and at least one element."""
         return [leaf for leaf in self.problem.leaves if leaf.grad and leaf.value.size]
+
+    @property
+    def is_model(self) -> bool:
+        """Whether there are too many leaves to measure each one apart."""
+        return len(self.differentiated) > _FEW_LEAVES
 
     @property
     def has_elements(self) -> bool:

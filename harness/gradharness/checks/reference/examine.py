@@ -45,7 +45,7 @@ from gradharness.run.trial import in_float64
 
 MISSHAPEN = "a gradient does not have its input's shape"
 _NOT_FINITE = "the value of f is not finite"
-_FEW_OUTPUTS, FEW_LEAVES = 4, 12
+_FEW_OUTPUTS = 4
 _WORTH_A_NOTE = 1e-5  # a resolution coarser than this
 
 
@@ -315,11 +315,8 @@ class _Examiner:
         """Describe the verdict's leaf, and go on with the others until the rest is right."""
         wrong: list[Mismatch] = []
         # In a model one fault makes most leaves wrong, and its culprit says more than they do.
-        is_model = len(differences.space.spans) > FEW_LEAVES
-        rest, most = (
-            differences,
-            LEAVES_NAMED if is_cheap(differences.scale) and not is_model else 1,
-        )
+        rest, is_model = differences, self.trial.is_model
+        most = LEAVES_NAMED if is_cheap(differences.scale) and not is_model else 1
         while verdict.answer == "wrong" and len(wrong) < most:
             brief = self.trial.policy.quick or is_model or bool(wrong)
             if not (mismatch := survey(verdict, rest.space, rest.scale, brief=brief)):
