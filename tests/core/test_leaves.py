@@ -74,3 +74,9 @@ def test_a_frozen_leaf_reuses_only_memory_that_nothing_refers_to():
     again = leaf.memory()[0]
     assert again.ctypes.data == address
     assert (again == 1).all()
+
+
+def test_a_broadcast_layout_keeps_the_sign_of_zero():
+    value = np.array([[-0.0, 0.0]] * 3)
+    buffer, strides = Leaf("x", value, "float64", layout="broadcast").memory()
+    assert (np.signbit(buffer).tolist(), strides) == ([True, False], (0, 1))

@@ -113,9 +113,14 @@ def _strides(value: HostArray, layout: Layout) -> tuple[int, ...]:
         axes.append(axes.pop(1))
     elif layout == "broadcast" and value.size:
         # Only an axis along which nothing varies can share memory: a layout never alters values.
-        axes = [axis for axis in axes if (value != value.take([0], axis)).any()]
+        axes = [axis for axis in axes if _varies(value, axis)]
     step = 2 if layout == "strided" else 1
     strides = [0] * value.ndim
     for rank, axis in enumerate(axes):
         strides[axis] = step * math.prod(max(value.shape[a], 1) for a in axes[rank + 1 :])
     return tuple(strides)
+
+
+def _varies(value: HostArray, axis: int) -> bool:
+    """Compare the bits, since -0.0 equals 0.0."""
+    return value.tobytes() != np.broadcast_to(value.take([0], axis), value.shape).tobytes()

@@ -129,3 +129,9 @@ def test_a_mistake_in_the_mesh_is_reported_on_loading(keys, words):
     error = loaded(f"{HEAD}{keys}\ncode: f = abs")
     assert isinstance(error, CaseError)
     assert words in error.message
+
+
+def test_a_second_derivative_at_large_values_is_tried_again_in_float64():
+    text = with_rule("x**3", "3 * x * x.detach() * g", HEAD + "checks: [second_order]\n")
+    result = fuzzed(text + "fuzz: {values: [large]}\n", "torch", examples=4)
+    assert {(found.check, found.fault) for found in result.findings} == {("second_order", "code")}

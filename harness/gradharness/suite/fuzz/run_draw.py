@@ -94,7 +94,8 @@ def _easier_draws(case: Case, variant: Case) -> Iterator[tuple[Remark, Case]]:
 def _passes_in_float64(problem: Problem, checks: Collection[CheckName]) -> bool:
     if in_float64(problem.leaves) or "error" in checks:
         return False
-    wide = replace(problem, leaves=widened(problem.leaves), policy=problem.policy.for_fuzzing())
+    leaves = [replace(x, is_widened=False) for x in widened(problem.leaves)]  # inputs of their own
+    wide = replace(problem, leaves=leaves, policy=problem.policy.for_fuzzing())
     return run(wide, {*checks, "error"}).outcome == "passed"
 
 
