@@ -29,6 +29,7 @@ def answers():
     return (
         *(torch.cuda.is_available(), torch.cuda.device_count(), torch.cuda.is_initialized()),
         *(torch.accelerator.is_available(), torch.accelerator.device_count()),
+        len(torch.cuda.default_generators),
     )
 
 
@@ -38,8 +39,8 @@ def test_torch_sees_gpus_only_inside(simulated):
     with guard("torch", device="sim"):
         inside.append(answers())
         torch.ones(1, device="cuda")
-    assert set(inside) == {(True, 2, True, True, 2)}
-    assert answers() == (False, 0, False, False, 0)
+    assert set(inside) == {(True, 2, True, True, 2, 2)}
+    assert answers() == (False, 0, False, False, 0, 0)
     with pytest.raises((AssertionError, RuntimeError)):
         torch.cuda.current_device()
 

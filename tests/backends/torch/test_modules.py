@@ -9,6 +9,7 @@ from torch.jit._script import script
 from gradharness.backends.torch import TREE_ADAPTER
 from gradharness.core.trees import flatten
 from gradharness.run.capture import capture
+from tests.checks.numeric import failed, result_of
 
 
 def zeroed(module):
@@ -105,3 +106,25 @@ def test_every_route_to_a_parameter_leads_to_the_new_tensor(make):
 def test_a_lazy_module_says_what_to_do():
     with pytest.raises(ValueError, match="call the module once"):
         flatten(nn.LazyLinear(2), TREE_ADAPTER)
+
+
+class OwnState(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.tables, self.forgotten = {"scale": torch.arange(3.0)}, torch.ones(3)
+
+    def _apply(self, fn):
+        self.tables = {name: fn(table) for name, table in self.tables.items()}
+        return super()._apply(fn)
+
+    def forward(self, x, forgets):
+        return super().forward(x) * (self.forgotten if forgets else self.tables["scale"])
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_what_a_modules_own_apply_moves_follows_it_and_nothing_else(forgets):
+    model = nn.ModuleList([OwnState()])
+    result = result_of(lambda m, x: m[0](x, forgets), model, torch.ones(3), device="sim")
+    assert failed(result) == ({"device"} if forgets else set())
+    assert "m.0.tables.scale" in [leaf.path for leaf in result.leaves]
+    assert model[0].tables["scale"].is_cpu

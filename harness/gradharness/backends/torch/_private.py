@@ -57,6 +57,7 @@ storage_from_pointer = _bind("_C._construct_storage_from_data_pointer")
 version_of, address_of = _attribute("_version"), _attribute("_cdata")
 hooks_of = _attribute("_backward_hooks")
 post_accumulate_hooks_of = _attribute("_post_accumulate_grad_hooks")
+apply_of = _attribute("_apply")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 parameters_of, buffers_of, cpp_module_of = map(_attribute, (*MODULE_TABLES[:2], "_c"))
 _OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]

@@ -5,7 +5,7 @@ import functools
 import types
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +16,7 @@ from gradharness.backends.protocol import Arrays
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.arrays import unsupported_reason
 from gradharness.core.results import Remark
-from gradharness.core.trees import Array, Node, attributes, open_node
+from gradharness.core.trees import Array, Node, attributes, flatten, open_node
 from gradharness.hooking.recorder import report_rule
 
 _ATOMS, _TABLES = {bool, int, float, str, type(None)}, {dict, OrderedDict, list, set}
@@ -47,12 +47,13 @@ class TorchTreeAdapter:
 def _open_module(module: Any) -> Node:
     # A tied weight is listed once, under its first name.
     parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
+    buffers |= _other_state(module, [*parameters.values(), *buffers.values()])
     tensors: dict[Hashable, Array] = parameters | buffers
     for name, tensor in tensors.items():
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} of a lazy module has no shape yet: call the module once")
 
-    helpers = functools.cache(lambda: _helpers(module))
+    helpers = functools.cache(lambda: _helpers(module, tensors.values()))
 
     def rebuild(new: Arrays) -> Any:
         # By name, since a reset through a global registry rebinds the original's buffers.
@@ -64,9 +65,27 @@ def _open_module(module: Any) -> Node:
     return Node(tensors, rebuild, state=buffers.keys(), is_module=True)
 
 
-def _helpers(module: Any) -> dict[int, object]:
+def _other_state(module: Any, known: Arrays) -> dict[str, Array]:
+    """Return the further tensors that `to` moves, where a module has an `_apply` of its own."""
+    moved: dict[int, Array] = {}
+    found: dict[str, Array] = {}
+    for path, part in module.named_modules():
+        if not getattr(_private.apply_of(part), "__module__", "torch.").startswith("torch."):
+            own = {k: v for k, v in vars(part).items() if k not in _private.MODULE_TABLES}
+            bare = object.__new__(type(part))
+            vars(bare).update(_Copier([], []).copy(own), **{k: {} for k in _private.MODULE_TABLES})
+            with suppress(AttributeError):  # It may look for a parameter or a child.
+                _private.apply_of(bare)(lambda tensor: moved.setdefault(id(tensor), tensor))
+            flat = flatten(own, TorchTreeAdapter(), path)
+            found |= dict(zip(flat.paths, flat.arrays, strict=True))
+    further = moved.keys() - map(id, known)
+    names = {id(tensor): name for name, tensor in found.items() if id(tensor) in further}
+    return {name: found[name] for name in names.values()}
+
+
+def _helpers(module: Any, tensors: Iterable[Array]) -> dict[int, object]:
     """Return, by id, the plain objects through which the module refers to a part of itself."""
-    parts = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
+    parts = {id(part) for part in (*module.modules(), *module.buffers(), *tensors)}
     found: dict[int, object] = {}
 
     def refers_to_a_part(value: Any, depth: int) -> bool:

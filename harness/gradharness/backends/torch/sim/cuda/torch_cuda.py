@@ -42,6 +42,13 @@ def start_autograd() -> None:
         pool.submit(run).result()
 
 
+class _Generators(tuple[Any, ...]):
+    """They outlive the simulation, but code that counts them is asking whether there is a GPU."""
+
+    def __len__(self) -> int:
+        return super().__len__() if torch.cuda.is_available() else 0
+
+
 def register() -> None:
     """Make the changes that stay for the rest of the process."""
     truth = torch.accelerator.current_accelerator() if torch.version.cuda else None
@@ -54,7 +61,7 @@ def register() -> None:
     for index, generator in enumerate(generators):
         library().set_default_generator(index, ctypes.c_void_p(_private.address_of(generator)))
         generator.manual_seed(torch.initial_seed())
-    torch.cuda.default_generators = generators
+    torch.cuda.default_generators = _Generators(generators)
     torch.serialization.register_package(19, lambda _: None, _restore)
 
 
