@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
+from gradharness import custom_vjp
 from gradharness.backends import get_backend
 from gradharness.run.problem import Expectation, Tolerance
-from tests.checks.numeric import failed, leaf, normal, said, solve, with_rule
+from tests.checks.numeric import failed, leaf, normal, result_of, said, solve, with_rule
 
 
 @pytest.fixture
@@ -159,3 +161,65 @@ def test_curvature_is_not_taken_for_kinks_that_excuse_a_small_fault(host, seed, 
     right, wrong = (with_rule(f, lambda g, _, e=e: g * (gradient + e)) for e in (0, error))
     assert solve(host, right, leaf(x, "float64")).outcome == "passed"
     assert failed(solve(host, wrong, leaf(x, "float64"))) == {"gradient"}
+
+
+def saving_logsumexp(dtype):
+    class LogSumExp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            total = x.float().logsumexp(-1)
+            ctx.save_for_backward(x, total.to(dtype))
+            return total
+
+        @staticmethod
+        def backward(ctx, g):
+            x, total = ctx.saved_tensors
+            return g[:, None] * (x - total[:, None]).exp()
+
+    return LogSumExp.apply
+
+
+@pytest.mark.parametrize("rows", [4, 400])
+def test_an_array_saved_in_16_bits_does_not_excuse_what_it_costs(rows):
+    x = torch.tensor(normal(rows, 5)).float()
+    assert not said(result_of(saving_logsumexp(torch.float32), x + 100, device="cpu")).count("16")
+    far, near = (result_of(saving_logsumexp(torch.bfloat16), x + c, device="cpu") for c in (100, 0))
+    assert (far.outcome, near.outcome) == ("inconclusive", "passed")
+    assert all("a cast to 16 bits spares the value" in said(result) for result in (far, near))
+
+
+@pytest.mark.parametrize("count", [5, 12])
+@pytest.mark.parametrize("asked", [-1, -2])
+def test_each_of_several_inputs_is_differentiated_alone(count, asked):
+    class Sum(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, *terms: sum(terms))
+
+        @staticmethod
+        def backward(ctx, g):
+            return *[g] * (count - 1), g if ctx.needs_input_grad[asked] else None
+
+    result = result_of(Sum.apply, *torch.tensor(normal(count, 2)), device="cpu")
+    assert failed(result) == (set() if asked == -1 else {"gradient"})
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax"])
+@pytest.mark.parametrize("right", [True, False])
+@pytest.mark.parametrize("initial", [0, 1])
+def test_a_fault_that_an_initial_weight_hides(library, right, initial):
+    product = custom_vjp(lambda x, w: x * w)
+    product.backward(lambda g, x, w: (g * (w if right else initial), g * x))
+    weight = leaf(np.full(3, initial), path="w")
+    result = solve(get_backend(library, "cpu"), product, normal(3), weight)
+    assert failed(result) == (set() if right else {"gradient"})
+    assert right or "after moving the inputs that were all ones or zeros" in said(result)
+
+
+def test_a_leaf_whose_gradient_is_nan_is_not_called_right():
+    result = result_of(lambda x, y: torch.where(y > 0, y.sqrt(), 0) + x, *-torch.ones(2, 3))
+    assert [x.verdict for x in result.leaves] == ["right", "unverified"]
+
+
+def test_the_fine_steps_of_a_floor_raise_no_alarm_on_a_draw(host):
+    divisor = leaf([-3.842149e-05] * 2, path="y")
+    result = solve(host, host.xp.floor_divide, [[-0.9, -1.1], [-0.1, 1.1]], divisor, drawn=True)
+    assert not result.findings

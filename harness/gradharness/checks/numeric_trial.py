@@ -11,7 +11,11 @@ import numpy as np
 from gradharness.checks.reference.choice import Reference, choose_reference
 from gradharness.checks.reference.examine import Doubt, Examination, examine
 from gradharness.checks.reference.kinks import fault_on_kink
-from gradharness.checks.reference.nearby_points import dissimilar_example, nearby_leaves
+from gradharness.checks.reference.nearby_points import (
+    away_from_initial_values,
+    dissimilar_example,
+    nearby_leaves,
+)
 from gradharness.checks.reference.precision import Precision
 from gradharness.checks.reference.reruns import rerun_findings
 from gradharness.checks.reference.stops import HeldStops, hold_stops
@@ -89,6 +93,19 @@ class NumericTrial(Trial):
             return replace(settled, findings=[fault])
         note = f"{doubt.message}; the gradient is right just beside it"
         return replace(settled, notes=[note, *beside.notes])
+
+    @cached_property
+    def findings_once_trained(self) -> Sequence[Finding]:
+        """What is wrong once weights of ones and gates of zeros have moved. They hide a factor."""
+        if not (self.tries_rules and (leaves := away_from_initial_values(self.reference))):
+            return []
+        with suppress(RunFailed, Unsupported):
+            other = self.at(leaves)
+            if not other.draws.implicit:
+                where = "\n(after moving the inputs that were all ones or zeros, as training does)"
+                found = other.gradient_verdict.findings
+                return [replace(one, message=one.message + where) for one in found]
+        return []
 
     @property
     def _examined(self) -> set[str]:

@@ -51,7 +51,7 @@ from gradharness.run.transformed import Watched, watch
 
 T = TypeVar("T")
 
-_LEAVES_TRIED_ALONE = 4
+_ALONE_IN_A_MODEL = 4  # leaves
 _OTHER_SEEDS = 4
 _FEW_ELEMENTS, _FEW_LEAVES = 2000, 12
 
@@ -523,7 +523,8 @@ class Trial:
     def leaves_tried_alone(self) -> Sequence[Leaf]:
         # torch documents that a reentrant checkpoint needs a gradient for one of its inputs.
         several = self.tries_rules and len(self.differentiated) > 1 and not self.recorder.reentered
-        return self.differentiated[:_LEAVES_TRIED_ALONE] if several else []
+        leaves = self.differentiated if several else []
+        return leaves[:_ALONE_IN_A_MODEL] if self.is_model else leaves
 
     @cached_property
     def with_frozen_inputs(self) -> Mapping[str, "Trial"]:

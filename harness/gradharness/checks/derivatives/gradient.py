@@ -33,11 +33,11 @@ def verdict_by_leaf(trial: NumericTrial, said: Sequence[Report] | None) -> dict[
     if said is None or "gradient" in trial.policy.skip:
         return {}
     paths = [leaf.path for leaf in trial.differentiated]
-    if not statuses:
-        return dict.fromkeys(paths, "right")
     wrong, right = {r.leaf for r in said if isinstance(r, Finding)}, set[str]()
     with suppress(RunFailed, Unsupported):
-        right = set(trial.gradient_verdict.verified)
+        gradients = values(trial.observation.gradients)
+        verified = trial.gradient_verdict.verified if statuses else paths
+        right = {path for path in verified if np.isfinite(gradients[path]).all()}
     return {p: "wrong" if p in wrong else "right" if p in right else "unverified" for p in paths}
 
 
@@ -66,7 +66,7 @@ def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
             )
             yield Remark("gradient", "inconclusive", reason)
             return
-        yield from verdict.findings
+        yield from verdict.findings or trial.findings_once_trained
         yield from trial.stops.reports()
         yield from (Remark("gradient", "note", note) for note in verdict.notes)
         if verdict.doubt:

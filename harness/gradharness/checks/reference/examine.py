@@ -32,11 +32,18 @@ from gradharness.checks.reference.precision import (
 from gradharness.core.errors import Unsupported
 from gradharness.core.results import Finding
 from gradharness.oracle import thresholds
-from gradharness.oracle.comparison import Comparison, Mismatch, all_finite, same_shapes
+from gradharness.oracle.comparison import (
+    Comparison,
+    Mismatch,
+    Standard,
+    agree,
+    all_finite,
+    same_shapes,
+)
 from gradharness.oracle.coordinates import within_domain
 from gradharness.oracle.rounding import Values
 from gradharness.oracle.survey import is_cheap, survey
-from gradharness.oracle.thresholds import FLOAT64, FLOAT64_RTOL, TF32, rounding_rtol
+from gradharness.oracle.thresholds import FLOAT64, FLOAT64_RTOL, TF32, Tolerance, rounding_rtol
 from gradharness.oracle.verify import Verdict
 from gradharness.run.cotangents import CONSTANT, CotangentKind
 from gradharness.run.observe import Observation, RunFailed, values
@@ -229,7 +236,14 @@ class _Examiner:
         elif run is trial.observation:
             if faults := faults_under_rounding(trial, found, right, function):
                 return self._result(faults)
-            self._rounding = thresholds.BIAS_MARGIN * self.differences.distance(found, right)
+            error = self.differences.distance(found, right)
+            self._rounding = thresholds.BIAS_MARGIN * error
+            if self._is_narrow_only_backward(error):
+                lost = f"a cast to 16 bits spares the value, and moves the gradient by {error:.1%}"
+                if error > rounding_rtol(self.precision.casts):
+                    advice = "save what the backward pass needs in float32, or give a `tolerance`"
+                    return self._result(doubt=Doubt(f"{lost}: {advice}"))
+                notes.append(lost)
         self.precision = self.precision.coarsened(backward=comparison.epsilon)
         if verdict.gap.size * thresholds.WIDEST_ERROR_BAR > verdict.gap.error_bar:  # f is not flat.
             if comparison.digits_lost:
@@ -242,6 +256,23 @@ class _Examiner:
                     return self._result(doubt=Doubt(f"{moved}: check f in a wider dtype"))
                 notes.append(f"{moved}; it is right in float64")
         return self._right(verdict, notes)
+
+    def _is_narrow_only_backward(self, error: float) -> bool:
+        """Return whether casts cost the gradient its digits and spare the value, at two inputs.
+
+        A rule that saves an array in 16 bits does that, and the casts then excuse too much.
+        """
+        trial = self.trial
+        if not (trial.ran_rules and self.precision.casts >= TF32 and error > TF32 / 16):
+            return False
+
+        def is_sharp(reference: Reference) -> bool:
+            standard = Standard(trial.epsilon, Tolerance())
+            return agree(reference.trial.outputs, reference.outputs, standard)
+
+        if trial.policy.tolerance != Tolerance() or not is_sharp(self.reference):
+            return False
+        return is_sharp(choose_reference(another_example(self.reference, 1)))
 
     def _comparable(self, own: Values, verified: Values) -> tuple[Values, Values]:
         """Return both gradients by the free elements, without those that `finite` judges."""
@@ -307,6 +338,9 @@ class _Examiner:
                 return self._result(doubt=Doubt(message, "coarse"))
             message = "finite differences do not settle: f jumps, ends or is too noisy at the input"
             return self._result(doubt=Doubt(message, "jump"))
+        may_be_a_floor = differences.rounding and not verdict.claim.gradient.any()
+        if may_be_a_floor and self.trial.policy.excuse_singular_points:
+            return self._result(doubt=Doubt("f moves in fine steps at this draw", "jump"))
         return self._wrong_leaves(differences, run, verdict)
 
     def _wrong_leaves(
@@ -360,7 +394,7 @@ class _Examiner:
     def _why_coarse(self, verdict: Verdict) -> str | None:
         if verdict.claim.f.is_float64:
             return None
-        return self.reference.caveat or "f rounds to a narrower dtype inside"
+        return self.reference.caveat or "f rounds to a narrower dtype inside, or moves in steps"
 
 
 def _is_less_finite(gradients: Values, than: Values) -> bool:

@@ -1,6 +1,6 @@
 """Other inputs for the same problem: just beside the given one, or clearly different from it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext, suppress
 
 import numpy as np
@@ -36,6 +36,18 @@ def another_example(reference: Reference, number: int, only: str | None = None) 
         if same_shapes(other.outputs, trial.outputs):
             return other
     return trial.at(leaves, number)  # f is not defined there, so only the cotangent differs.
+
+
+def away_from_initial_values(reference: Reference) -> list[Leaf] | None:
+    """Return the leaves with those moved that are all ones or all zeros, if there are any."""
+
+    def is_initial(leaf: Leaf) -> bool:
+        return not leaf.domain and (not leaf.value.any() or bool((leaf.value == 1).all()))
+
+    trial = reference.trial
+    if not (initial := {leaf.path for leaf in trial.differentiated if is_initial(leaf)}):
+        return None
+    return _moved(reference, 1 / 4, outward=False, moving=initial)
 
 
 def dissimilar_example(reference: Reference) -> Trial:
@@ -110,10 +122,12 @@ def _with_other_constants(leaf: Leaf, trial: Trial) -> Leaf:
     return leaf
 
 
-def _moved(reference: Reference, distance: float, *, outward: bool) -> list[Leaf]:
+def _moved(
+    reference: Reference, distance: float, *, outward: bool, moving: Collection[str] = ()
+) -> list[Leaf]:
     """Move each element by up to `distance` of its size: either way, or only towards zero."""
     trial = reference.trial
-    moving = {leaf.path for leaf in trial.differentiated}
+    moving = moving or {leaf.path for leaf in trial.differentiated}
     space = Coordinates(reference.with_domains(trial.problem.leaves), moving)
     rng = Stream.NEARBY_POINT.generator(trial.policy.seed)
     # The moves differ widely in size, so that tied values part even in a narrow dtype.
