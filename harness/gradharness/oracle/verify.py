@@ -36,6 +36,7 @@ _ROUNDS = 4
 _MOST_LEAVES_APART = 8  # On a kink, so few leaves are also verified one by one.
 _MOST_LEAVES_GIVEN_UP = 3  # By then there can be no pass, and each further one costs as much.
 _SHORTEST_QUICK_STEP, _LONGEST_QUICK_STEP, _LONG_STEP = 2.0**-22, 2.0**-14, 2.0**-7
+_OVER_STAIRS = 2.0**-12  # a step that crosses many of float32's roundings
 _SHORTER = 16  # the ratio of one step to the next, among kinks
 _OBVIOUS = 100  # An error of this many error bars needs no better measurement.
 
@@ -69,7 +70,7 @@ def verify(
     With `vanishing`, which picks the leaves whose gradient is only rounding, each other leaf must
     be resolved by itself.
     """
-    first = _Round(claim, space, rng).judge(scale)
+    first = _Round(claim, space, rng, wary=vanishing is not None).judge(scale)
     if first.answer == "kink":
         return next(_faults_despite_kink(first.claim, space, scale, rng), first)
     if first.answer != "right":
@@ -219,6 +220,7 @@ class _Round:
     rng: np.random.Generator
     negligible: float = 0.0  # an error to ignore; zero except in a round for small entries
     longest: float | None = None  # the step beyond which kinks have been crossed
+    wary: bool = False  # whether to confirm short steps by a long one
     thorough: bool = False  # whether to try a longer step, and then every one
     uphill: bool = False  # whether to go along the gradient's own signs, which add up curvature too
 
@@ -275,6 +277,8 @@ class _Round:
         claim = self.claim
         if claim.f.is_float64 and not self.thorough:
             quick, bend = self._quick_gap(direction)
+            if self.wary and (long := self._over_stairs(direction)):
+                yield long
             if self._agrees(quick):
                 yield quick
             elif short := self._between_kinks(direction, quick, bend):
@@ -291,6 +295,17 @@ class _Round:
             if self._agrees(gap):
                 yield gap
         yield claim.gap(direction)
+
+    def _over_stairs(self, direction: Vector) -> Gap | None:
+        """Return the measurement at long steps, if a part of f is lost to rounding at short ones.
+
+        Short steps would agree with a gradient that leaves that part out.
+        """
+        gap, bend = self._quick_gap(direction, _OVER_STAIRS)
+        if gap.error > max(8 * bend, WIDEST_ERROR_BAR * gap.size):
+            gap = self.claim.gap(direction)
+            return gap if gap.slope.rounded else None
+        return None
 
     def _step_above_noise(self, direction: Vector) -> float | None:
         """Return a step at which a tiny slope stands well clear of the rounding, if any does."""
