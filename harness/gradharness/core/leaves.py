@@ -20,11 +20,12 @@ _REUSED_BYTES = 2**20
 
 
 class View(NamedTuple):
-    """An array's properties besides dtype and strides. Only some backends have these."""
+    """An array's properties besides dtype and layout. Only some backends have these."""
 
     offset: int = 0  # of the first element in the buffer
     conjugated: bool = False  # The buffer holds the conjugates of the values.
     weak: bool = False  # JAX's weak type: it takes the other operand's dtype, as a number does.
+    padded: bool = False  # Contiguous rows lie twice their length apart, as in half of a matrix.
 
 
 PLAIN_VIEW = View()
@@ -60,7 +61,9 @@ class Leaf:
         """Return a flat buffer that holds `value` in this layout, and strides in elements."""
         value = self.value
         strides = _strides(value, self.layout)
-        if self.layout == "contiguous":
+        if self.layout == "contiguous" and self.view.padded:
+            strides = (*(2 * stride for stride in strides[:-1]), 1)
+        elif self.layout == "contiguous":
             # torch reads a complex number with instructions that need it aligned to its size.
             shared = not copy and value.flags.writeable and not value.ctypes.data % value.itemsize
             return value.ravel() if shared else self._copy(), strides

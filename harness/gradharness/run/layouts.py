@@ -8,10 +8,11 @@ from gradharness.core.dtypes import is_complex
 from gradharness.core.leaves import ALIGNED, PLAIN_VIEW, Leaf, View
 from gradharness.core.names import Layout
 
-Form: TypeAlias = Literal[Layout, "sliced", "conjugated"]
+Form: TypeAlias = Literal[Layout, "sliced", "padded", "conjugated"]
 
 _IN_WORDS: dict[Form, str] = {
     "sliced": "{} at a storage offset",
+    "padded": "{} with gaps between the rows",
     "conjugated": "{} under the conjugate bit",
 }
 
@@ -53,7 +54,7 @@ def layout_changes(
 
     forms: list[Form] = ["contiguous", "channels_last", "transposed", "strided"]
     if has_views and not quick:
-        forms += ["sliced", "conjugated"]
+        forms += ["sliced", "padded", "conjugated"]
     for form in forms:
         inputs = form if LayoutChange(form, None).of_inputs(leaves) != list(leaves) else None
         cotangent = form if alters_cotangents(form) else None
@@ -73,6 +74,10 @@ def _in_form(leaf: Leaf, form: Form | None) -> Leaf:
         return leaf
     if form == "sliced":
         return _viewed(leaf, leaf.view._replace(offset=leaf.view.offset or ALIGNED))
+    if form == "padded":
+        has_rows = leaf.value.ndim > 1 and leaf.value.size > leaf.value.shape[-1]
+        padded = leaf.view._replace(padded=True)
+        return replace(leaf, layout="contiguous", view=padded) if has_rows else leaf
     if form == "conjugated":
         return _viewed(leaf, leaf.view._replace(conjugated=is_complex(leaf.dtype)))
     if form == "contiguous":
