@@ -280,8 +280,9 @@ name: weight_norm_curvature
 title: The norm that weight_norm saves depends on the direction
 tags: [hunt]
 inputs:
-  v: {value: [[3, 4]], dtype: float64}
-  g: {value: [[1]], dtype: float64}
+  v: {shape: [6, 2], dtype: float64}
+  g: {shape: [6, 1], dtype: float64}
+fuzz: false
 checks: [second_order]
 code:
   torch: |

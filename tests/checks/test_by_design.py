@@ -8,7 +8,7 @@ from torch import nn
 
 from gradharness import check, custom_vjp
 from gradharness.backends import get_backend
-from tests.checks.numeric import failed, normal, result_of, said, solve
+from tests.checks.numeric import failed, normal, result_of, said, solve, with_rule
 
 X = torch.tensor(normal(4, 3)).float()
 
@@ -193,3 +193,38 @@ def test_leaves_behind_a_tiny_layer_scale_are_resolved(factor, faults):
     result = result_of(loss, X, *weights, device="cpu")
     assert failed(result) == faults, said(result)
     assert result.outcome != "inconclusive", said(result)
+
+
+def sine(x):
+    return with_rule(torch.sin, lambda g, x: g * x.cos())(x)
+
+
+@pytest.mark.parametrize("gate", [0, 1e-6])
+@pytest.mark.parametrize("activation", [torch.sin, sine])
+def test_autocast_in_a_branch_that_the_value_hardly_shows(gate, activation):
+    def f(layer, gate, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return x + gate * activation(layer(x))
+
+    torch.manual_seed(0)
+    assert check(f, nn.Linear(3, 3), torch.full((3,), float(gate)), X, device="cpu")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_norm_after_spectral_norm_hides_its_state_from_the_value_alone(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.LayerNorm(4))
+    assert check(lambda m, x: sine(m(x)), model, torch.randn(3, 4), device="cpu")
+
+
+def test_a_hard_gumbel_softmax_has_the_soft_gradient():
+    result = check(lambda x: nn.functional.gumbel_softmax(x, hard=True), X, device="cpu")
+    assert "what gumbel_softmax stops" in said(result)
+
+
+def test_stochastic_rounding_with_a_straight_through_gradient():
+    def f(x, w):
+        y = sine(x * w)
+        return y + ((y + torch.rand_like(y)).floor() - y).detach()
+
+    assert check(f, X, torch.ones(3), allow={"stop_gradient": 1})

@@ -1,5 +1,7 @@
 """Faults that look right from one angle, each beside the correct code that it resembles."""
 
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -223,3 +225,39 @@ def test_the_fine_steps_of_a_floor_raise_no_alarm_on_a_draw(host):
     divisor = leaf([-3.842149e-05] * 2, path="y")
     result = solve(host, host.xp.floor_divide, [[-0.9, -1.1], [-0.1, 1.1]], divisor, drawn=True)
     assert not result.findings
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("right", [True, False])
+def test_a_value_that_is_rounded_out_of_sight_is_not_taken_for_a_constant(host, seed, right):
+    def norm(x):
+        return struct.unpack("f", struct.pack("f", np.linalg.norm(x)))[0]
+
+    def rule(g, x):
+        return g / norm(x) - right * x * (g * x).sum() / norm(x) ** 3
+
+    result = solve(host, with_rule(lambda x: x / norm(x), rule), normal(30, seed=seed), seed=seed)
+    assert failed(result) == (set() if right else {"gradient"})
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_a_rule_that_takes_rows_to_follow_each_other(right):
+    def rule(g, x):
+        if x.stride(-1) == 1 and not right:
+            x = x.as_strided(x.shape, (x.shape[1], 1))
+        return 2 * x * g
+
+    result = result_of(with_rule(torch.square, rule), torch.tensor(normal(3, 4)), device="cpu")
+    assert failed(result) == (set() if right else {"layout"})
+    assert right or "inputs with gaps between the rows" in said(result)
+
+
+def test_a_mask_of_ones_does_not_hide_what_a_weight_of_ones_hides():
+    product = custom_vjp(lambda x, w: x * w)
+    product.backward(lambda g, x, w: (g, (g * x).sum(0)))
+
+    def f(x, w, mask):
+        return (product(x, w) + (mask - 1) * 1e4).softmax(-1)
+
+    result = result_of(f, torch.tensor(normal(3, 4)).float(), torch.ones(4), torch.ones(3, 4))
+    assert failed(result) == {"gradient"}

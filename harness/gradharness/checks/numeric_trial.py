@@ -97,14 +97,11 @@ class NumericTrial(Trial):
     @cached_property
     def findings_once_trained(self) -> Sequence[Finding]:
         """What is wrong once weights of ones and gates of zeros have moved. They hide a factor."""
-        if not (self.tries_rules and (leaves := away_from_initial_values(self.reference))):
-            return []
-        with suppress(RunFailed, Unsupported):
-            other = self.at(leaves)
-            if not other.draws.implicit:
-                where = "\n(after moving the inputs that were all ones or zeros, as training does)"
-                found = other.gradient_verdict.findings
-                return [replace(one, message=one.message + where) for one in found]
+        for leaves in away_from_initial_values(self.reference) if self.tries_rules else ():
+            with suppress(RunFailed, Unsupported):
+                if (found := self.at(leaves).gradient_verdict.findings) and not self.draws.implicit:
+                    where = "\n(after moving the inputs that were all ones or zeros)"
+                    return [replace(one, message=one.message + where) for one in found]
         return []
 
     @property

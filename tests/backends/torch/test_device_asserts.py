@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy
 
-from gradharness import check
+from gradharness import accelerator, check, guard
 from gradharness.backends.torch.device_asserts import raising_on_host
 
 AT_THE_EDGE = {
@@ -23,6 +23,13 @@ def test_only_a_value_out_of_range_is_stopped_before_its_kernel(name):
         assert torch.equal(f(p), plain)
         with pytest.raises(RuntimeError, match=f"{name} takes values between 0 and"):
             f(p - 0.125)
+
+
+def test_a_guard_sees_no_read_of_ours():
+    on = accelerator("torch", "sim")
+    with raising_on_host(), guard("torch", device="sim") as seen:
+        torch.poisson(torch.ones(2, device=on))
+    assert not seen.events
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 import collections
 import functools
+import types
 
 import pytest
 import torch
@@ -128,3 +129,15 @@ def test_what_a_modules_own_apply_moves_follows_it_and_nothing_else(forgets):
     assert failed(result) == ({"device"} if forgets else set())
     assert "m.0.tables.scale" in [leaf.path for leaf in result.leaves]
     assert model[0].tables["scale"].is_cpu
+
+
+def test_finding_what_a_module_moves_changes_nothing_of_it_and_never_raises():
+    class Fussy(OwnState):
+        def _apply(self, fn):
+            self.helper.cache.clear()
+            raise NotImplementedError
+
+    model = Fussy()
+    model.helper = types.SimpleNamespace(cache=[1])
+    assert flatten(model, TREE_ADAPTER).paths == ["weight", "bias"]
+    assert model.helper.cache == [1]

@@ -189,7 +189,6 @@ class TorchBackend(TorchTreeAdapter, Backend):
             sim.simulating() if self.device == "sim" else nullcontext(),
             settings.controlled(seed, on_gpu=self.device == "cuda"),
             triton.evaluating(),
-            # A watched run is at the user's own input, and must make no reads of ours.
             raising_on_host() if self.device == "cuda" and not listeners() else nullcontext(),
         ):
             yield

@@ -6,13 +6,14 @@ and torch's decides whenever that changes anything.
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction
+from gradharness.backends.protocol import Arrays, Cotangents, FlatFunction, Partial
 from gradharness.backends.torch.settings import saved_random_state
 from gradharness.backends.torch.training import accumulate, used_outputs
 from gradharness.core.trees import Array
@@ -21,7 +22,10 @@ from gradharness.core.trees import Array
 def checkpointed(f: FlatFunction, *, reentrant: bool, imitated: bool) -> FlatFunction:
     def run(arrays: Arrays) -> Arrays:
         if not imitated:
-            return list(checkpoint(lambda *x: tuple(f(x)), *arrays, use_reentrant=reentrant))
+            # torch saves the arguments, so a buffer that f updates must not be among them.
+            varying = tuple(x.requires_grad for x in arrays)
+            part, given = Partial(f, arrays, varying), compress(arrays, varying)
+            return list(checkpoint(lambda *x: tuple(part(x)), *given, use_reentrant=reentrant))
         again = _replay(f)
         if reentrant:
             return list(_Reentrant.apply(f, again, *arrays))

@@ -13,6 +13,7 @@ from typing import Any
 from gradharness.backends.torch import _private
 from gradharness.backends.torch.overriding import override
 from gradharness.hooking.cpython import Function
+from gradharness.hooking.recorder import listeners
 
 # For each operator: which arguments must lie between zero and what.
 _RANGES = {
@@ -36,6 +37,7 @@ def raising_on_host(key: str = "CUDA") -> Iterator[None]:
 
 def _if_in_range(name: str, kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
     positions, high = _RANGES[name]
-    if not all(((args[at] >= 0) & (args[at] <= high)).all() for at in positions):
+    in_range = (((args[at] >= 0) & (args[at] <= high)).all() for at in positions)
+    if not listeners() and not all(in_range):  # A guard would report these reads.
         raise RuntimeError(f"{name} takes values between 0 and {high:g}")
     return kernel(*args, **kwargs)

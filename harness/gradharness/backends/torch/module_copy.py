@@ -17,7 +17,7 @@ from gradharness.backends.torch import _private
 from gradharness.backends.torch.arrays import unsupported_reason
 from gradharness.core.results import Remark
 from gradharness.core.trees import Array, Node, attributes, flatten, open_node
-from gradharness.hooking.recorder import report_rule
+from gradharness.hooking.recorder import quiet, report_rule
 
 _ATOMS, _TABLES = {bool, int, float, str, type(None)}, {dict, OrderedDict, list, set}
 _HELPERS_DEPTH = 4  # A deeper search would reach trainers, loggers and data sets.
@@ -67,20 +67,23 @@ def _open_module(module: Any) -> Node:
 
 def _other_state(module: Any, known: Arrays) -> dict[str, Array]:
     """Return the further tensors that `to` moves, where a module has an `_apply` of its own."""
-    moved: dict[int, Array] = {}
-    found: dict[str, Array] = {}
-    for path, part in module.named_modules():
-        if not getattr(_private.apply_of(part), "__module__", "torch.").startswith("torch."):
-            own = {k: v for k, v in vars(part).items() if k not in _private.MODULE_TABLES}
-            bare = object.__new__(type(part))
-            vars(bare).update(_Copier([], []).copy(own), **{k: {} for k in _private.MODULE_TABLES})
-            with suppress(AttributeError):  # It may look for a parameter or a child.
-                _private.apply_of(bare)(lambda tensor: moved.setdefault(id(tensor), tensor))
-            flat = flatten(own, TorchTreeAdapter(), path)
-            found |= dict(zip(flat.paths, flat.arrays, strict=True))
-    further = moved.keys() - map(id, known)
-    names = {id(tensor): name for name, tensor in found.items() if id(tensor) in further}
-    return {name: found[name] for name in names.values()}
+
+    def attributes_of(root: Any) -> Iterator[tuple[str, Array]]:
+        for path, part in root.named_modules():
+            if not getattr(_private.apply_of(part), "__module__", "torch.").startswith("torch."):
+                own = {k: v for k, v in vars(part).items() if k not in _private.MODULE_TABLES}
+                flat = flatten(own, TorchTreeAdapter(), path)
+                yield from zip(flat.paths, flat.arrays, strict=True)
+
+    ids = set(map(id, known))
+    if not (further := {name: x for name, x in attributes_of(module) if id(x) not in ids}):
+        return {}
+    with suppress(Exception), quiet():  # The user's code may not take the device `meta`.
+        empty = {id(x): torch.nn.Parameter(x.detach().to("meta"), False) for x in known}
+        moved = dict(attributes_of(copy.deepcopy(module, empty).to("meta")))
+        names = {id(x): name for name, x in further.items() if moved.get(name, x).is_meta}
+        return {name: further[name] for name in names.values()}
+    return {}
 
 
 def _helpers(module: Any, tensors: Iterable[Array]) -> dict[int, object]:

@@ -305,6 +305,8 @@ class _Examiner:
         ]
         if not (trial.ran_rules or is_cheap(self.differences.scale)):
             return self._result(notes=only_there)  # A model's few digits would resolve nothing.
+        if self.reference.held:
+            return self._result(notes=only_there)  # Its stopped values are those of the other draw.
         narrow = FiniteDifferences(trial, self.subject, trial.problem.leaves, trial.outputs, moving)
         narrow.by_leaf = False
         alone = self._against_differences(narrow, run)

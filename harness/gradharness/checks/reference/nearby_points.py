@@ -38,16 +38,21 @@ def another_example(reference: Reference, number: int, only: str | None = None) 
     return trial.at(leaves, number)  # f is not defined there, so only the cotangent differs.
 
 
-def away_from_initial_values(reference: Reference) -> list[Leaf] | None:
-    """Return the leaves with those moved that are all ones or all zeros, if there are any."""
+def away_from_initial_values(reference: Reference) -> Iterator[list[Leaf]]:
+    """Yield the leaves with those moved that are all ones or all zeros: vectors, then matrices.
+
+    Outside a model such a matrix is more often a mask, which hides everything once it has moved.
+    """
 
     def is_initial(leaf: Leaf) -> bool:
         return not leaf.domain and (not leaf.value.any() or bool((leaf.value == 1).all()))
 
     trial = reference.trial
-    if not (initial := {leaf.path for leaf in trial.differentiated if is_initial(leaf)}):
-        return None
-    return _moved(reference, 1 / 4, outward=False, moving=initial)
+    initial = list(filter(is_initial, trial.differentiated))
+    vectors = {leaf.path for leaf in initial if leaf.value.ndim <= 1}
+    matrices = {x.path for x in initial if trial.modules or trial.is_model} - vectors
+    for moving in filter(None, (vectors, matrices)):
+        yield _moved(reference, 1 / 4, outward=False, moving=moving)
 
 
 def dissimilar_example(reference: Reference) -> Trial:

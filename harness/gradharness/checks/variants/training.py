@@ -43,7 +43,7 @@ def later_steps(trial: NumericTrial) -> Iterator[Variant]:
         loop.update(leaves)
         outputs = loop.step(cotangents)
         # Running statistics remember the other parameters, and may show in the value.
-        return None if is_stateful and not _has_same_value(trial, outputs) else outputs
+        return None if is_stateful and not identical(outputs, trial.outputs) else outputs
 
     def accumulated(loop: Loop) -> Values:
         loop.step({path: leaf.holding(0 * leaf.value) for path, leaf in cotangents.items()})
@@ -120,7 +120,10 @@ def _require_no_memory(trial: NumericTrial) -> None:
     def forgets() -> bool:
         with suppress(RunFailed), trial.training_loop() as loop:
             loop.outputs()
+            is_stateful = loop.has_changed_buffers()
             loop.update(trial.problem.leaves)
+            if is_stateful:  # A later norm can hide a buffer's effect on the value alone.
+                return identical(loop.outputs(), trial.outputs)
             return _has_same_value(trial, loop.outputs())
         return False
 

@@ -51,6 +51,8 @@ class _Stops(TorchFunctionMode):  # type: ignore[misc]
             return f(*args, **kwargs)
         if f in _PADDED and kwargs.get("padding_idx") is not None and torch.is_grad_enabled():
             return f(args[0], self._with_padding_row(args[1], kwargs["padding_idx"]), **kwargs)
+        if f is torch.nn.functional.gumbel_softmax and kwargs["hard"] and torch.is_grad_enabled():
+            return self._straight_through(f(*args, **kwargs | {"hard": False}), kwargs["dim"])
         result = f(*args, **kwargs)
         values = result if isinstance(result, tuple | list) else [result]
         if not any(map(_is_stopped, values)) or any(map(_is_tracked, values)):
@@ -59,6 +61,11 @@ class _Stops(TorchFunctionMode):  # type: ignore[misc]
         stop = None if torch.is_grad_enabled() else self._no_grad
         held = self._meet(stop or Stop(operation, user_site()), result)
         return result.copy_(held) if result is given[0] and held is not result else held
+
+    def _straight_through(self, soft: Any, dim: int) -> Any:
+        hard = torch.zeros_like(soft).scatter_(dim, soft.argmax(dim, keepdim=True), 1)
+        stop = Stop("gumbel_softmax", user_site(), documented=True)
+        return soft + self._meet(stop, hard - soft.detach())
 
     def _with_padding_row(self, weight: Any, index: int) -> Any:
         row = weight[index].detach()

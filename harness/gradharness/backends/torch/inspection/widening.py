@@ -61,6 +61,9 @@ class Widening(TorchFunctionMode):  # type: ignore[misc]
         self, f: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         f = _WITH_FLOAT64.get(f, f)
+        if _private.is_any_autocast_enabled():  # It leaves float64 alone, but narrows the real run.
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                _argument(torch.get_autocast_dtype(device))
         if not kwargs and f not in _CASTS and _NARROW.keys().isdisjoint(map(_dtype_in, args)):
             result = f(*args)  # Most calls meet nothing narrow.
             return result if f is torch.Tensor.view else _tensor(result)
