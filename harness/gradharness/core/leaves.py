@@ -125,5 +125,5 @@ def _strides(value: HostArray, layout: Layout) -> tuple[int, ...]:
 
 
 def _varies(value: HostArray, axis: int) -> bool:
-    """Compare the bits, since -0.0 equals 0.0."""
+    """Return whether the bits differ along an axis. As numbers, -0.0 would equal 0.0."""
     return value.tobytes() != np.broadcast_to(value.take([0], axis), value.shape).tobytes()

@@ -104,7 +104,7 @@ def agree(found: Values, right: Values, standard: Standard) -> bool:
 
 
 def within(found: Values, right: Values, rtol: float, atol: float | None = None) -> bool:
-    return not _apart(found, right, FLOAT64, Tolerance(rtol, atol))
+    return agree(found, right, Standard(FLOAT64, Tolerance(rtol, atol)))
 
 
 def _apart(found: Values, right: Values, epsilon: float, tolerance: Tolerance) -> Values:

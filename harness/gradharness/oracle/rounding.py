@@ -44,7 +44,7 @@ def rms(array: HostArray) -> float:
 
 
 def max_and_rms(array: HostArray, other: HostArray | None = None) -> HostArray:
-    """Return both measures of an array's finite elements, or of its difference from `other`."""
+    """Return the largest and the rms size of the finite elements, after subtracting `other`."""
     largest, squares, count = 0.0, 0.0, 0
     for part, *others in pieces(array) if other is None else pieces(array, other):
         sizes = magnitude(np.asarray(part - others[0] if others else part))

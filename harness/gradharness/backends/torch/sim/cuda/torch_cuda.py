@@ -43,7 +43,10 @@ def start_autograd() -> None:
 
 
 class _Generators(tuple[Any, ...]):
-    """They outlive the simulation, but code that counts them is asking whether there is a GPU."""
+    """The default generators, whose length is 0 outside the simulation.
+
+    They outlive it, but code that counts them is asking whether there is a GPU.
+    """
 
     def __len__(self) -> int:
         return super().__len__() if torch.cuda.is_available() else 0
