@@ -221,7 +221,7 @@ def test_a_leaf_whose_gradient_is_nan_is_not_called_right():
     assert [x.verdict for x in result.leaves] == ["right", "unverified"]
 
 
-def test_the_fine_steps_of_a_floor_raise_no_alarm_on_a_draw(host):
+def test_one_draw_of_a_floor_with_a_tiny_divisor_has_no_finding(host):
     divisor = leaf([-3.842149e-05] * 2, path="y")
     result = solve(host, host.xp.floor_divide, [[-0.9, -1.1], [-0.1, 1.1]], divisor, drawn=True)
     assert not result.findings

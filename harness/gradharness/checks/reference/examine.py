@@ -340,9 +340,6 @@ class _Examiner:
                 return self._result(doubt=Doubt(message, "coarse"))
             message = "finite differences do not settle: f jumps, ends or is too noisy at the input"
             return self._result(doubt=Doubt(message, "jump"))
-        may_be_a_floor = differences.rounding and not verdict.claim.gradient.any()
-        if may_be_a_floor and self.trial.policy.excuse_singular_points:
-            return self._result(doubt=Doubt("f moves in fine steps at this draw", "jump"))
         return self._wrong_leaves(differences, run, verdict)
 
     def _wrong_leaves(
