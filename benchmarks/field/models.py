@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -203,6 +204,11 @@ def seconds(work):
     return time.perf_counter() - started
 
 
+def gpu_peak():
+    torch = sys.modules.get("torch")
+    return torch.cuda.max_memory_allocated() if torch and torch.cuda.is_initialized() else 0
+
+
 def measure(trial, device):
     """Return the verdict, whether the first finding names the planted rule, and the cost."""
     warnings.simplefilter("ignore")
@@ -218,13 +224,13 @@ def measure(trial, device):
     except (CheckFailed, NotVerified) as failure:
         result = failure.result
     spent = time.perf_counter() - started
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory
+    grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory), gpu_peak()
     found = [one for one in result.findings if one.check in NUMERIC]
     undecided = result.outcome == "skipped" or "inconclusive" in result.checks.values()
     verdict = "failed" if found else "not verified" if undecided else "passed"
     named = bool(found) and found[0].culprit == "the rule of planted"
     said = found[0].message.splitlines()[0] if found else result.reason or ""
-    return verdict, named, spent, spent / unit, 1024 * grown / count, said
+    return verdict, named, spent, spent / unit, [size / count for size in grown], said
 
 
 def run(trials, jobs, device):
@@ -236,9 +242,9 @@ def run(trials, jobs, device):
     with ProcessPoolExecutor(jobs, context, max_tasks_per_child=1 if large else None) as pool:
         rows = pool.map(functools.partial(measure, device=device), trials)
         for trial, row in zip(trials, rows, strict=True):
-            verdict, named, spent, cost, per_parameter, said = row
+            verdict, named, spent, cost, (host, gpu), said = row
             expected = named if trial[2] else verdict == "passed"
-            memory = f", {per_parameter:.0f} bytes a parameter" if large else ""
+            memory = f", {host:.0f} + {gpu:.0f} bytes a parameter (host + GPU)" if large else ""
             label = " ".join(filter(None, trial))
             print(f"{label:34}{verdict:13}{spent:6.1f} s {cost:6.0f} gradients{memory}", flush=True)
             if not expected:

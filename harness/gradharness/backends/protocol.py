@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from gradharness.core.source_lines import Site, user_site
 from gradharness.core.trees import Array, Node
 from gradharness.hooking.recorder import Recorder
 
+T = TypeVar("T")
 Arrays: TypeAlias = Sequence[Array]
 Cotangents: TypeAlias = Sequence[Array | None]  # None stands for zero
 FlatFunction: TypeAlias = Callable[[Arrays], Arrays]
@@ -116,6 +117,14 @@ class Backend(ABC):
     @abstractmethod
     def fetch(self, array: Array) -> HostArray:
         """Return a NumPy copy in the array's dtype; bfloat16 comes as float32."""
+
+    def fetch_beside(self, array: Array, other: HostArray) -> HostArray:
+        """Like `fetch`, but the copy may stay on the device if `other` is a `DeviceArray`."""
+        return self.fetch(array)
+
+    def with_leaves_at_hand(self, work: Callable[[Sequence[Leaf]], T], leaves: Sequence[Leaf]) -> T:
+        """Return `work` of the leaves, whose values may be moved to the device meanwhile."""
+        return work(leaves)
 
     def peek(self, array: Array) -> HostArray | None:
         """Like `fetch`, for any array met during a pass. Return None if it cannot be read."""

@@ -22,6 +22,7 @@ from gradharness.checks.guarded.sync import sync
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.sharding import sharding
 from gradharness.core.errors import Unsupported
+from gradharness.core.leaves import Leaf
 from gradharness.core.names import CHECK_NAMES, OPT_IN, CheckName
 from gradharness.core.results import (
     ArrayInfo,
@@ -79,8 +80,12 @@ def run(
     write_case: WriteCase | None = None,
 ) -> Result:
     """Run the problem's checks. `only` narrows them, though never so as to hide an exception."""
+
+    def run_on(leaves: Sequence[Leaf]) -> Result:
+        return _run(replace(problem, leaves=leaves), only, write_case)
+
     with showing_progress():
-        return _run(problem, only, write_case)
+        return problem.subject.backend.with_leaves_at_hand(run_on, problem.leaves)
 
 
 def _run(problem: Problem, only: Collection[CheckName], write_case: WriteCase | None) -> Result:

@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-HostArray: TypeAlias = npt.NDArray[Any]
+from gradharness.core.device_arrays import DeviceArray
+
+HostArray: TypeAlias = npt.NDArray[Any]  # A `DeviceArray` may stand in for a large one.
 
 WIDE = frozenset({"float64", "complex128", "int64"})  # JAX needs its 64-bit mode for these
 _BFLOAT16_BITS = 8  # of significand
@@ -32,6 +34,8 @@ def epsilon(dtype: str) -> float:
 
 def round_to(values: npt.ArrayLike, dtype: str) -> HostArray:
     """Return a new array of the nearest values in `dtype`. bfloat16 is stored as float32."""
+    if isinstance(values, DeviceArray) and is_inexact(dtype) and not is_complex(dtype):
+        return values.rounded(dtype)
     with np.errstate(over="ignore"):
         if dtype != "bfloat16":
             return np.array(values, dtype=dtype, order="C")

@@ -59,19 +59,23 @@ class Leaf:
 
     def memory(self, *, copy: bool = True) -> tuple[HostArray, tuple[int, ...]]:
         """Return a flat buffer that holds `value` in this layout, and strides in elements."""
-        value = self.value
-        strides = _strides(value, self.layout)
-        if self.layout == "contiguous" and self.view.padded:
-            strides = (*(2 * stride for stride in strides[:-1]), 1)
-        elif self.layout == "contiguous":
+        value, (size, strides) = np.asarray(self.value), self.extent()
+        if self.layout == "contiguous" and not self.view.padded:
             # torch reads a complex number with instructions that need it aligned to its size.
             shared = not copy and value.flags.writeable and not value.ctypes.data % value.itemsize
             return value.ravel() if shared else self._copy(), strides
-        size = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, strides, strict=True))
-        buffer = np.full(size if value.size else 0, GAP, dtype=value.dtype)
+        buffer = np.full(size, GAP, dtype=value.dtype)
         byte_strides = [stride * value.itemsize for stride in strides]
         np.lib.stride_tricks.as_strided(buffer, value.shape, byte_strides)[...] = value
         return buffer, strides
+
+    def extent(self) -> tuple[int, tuple[int, ...]]:
+        """Return the length of the buffer that this layout needs, and the strides, in elements."""
+        shape, strides = self.value.shape, _strides(self.value, self.layout)
+        if self.layout == "contiguous" and self.view.padded:
+            strides = (*(2 * stride for stride in strides[:-1]), 1)
+        size = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        return size if self.value.size else 0, strides
 
     def _copy(self) -> HostArray:
         """Return the values, flat. Frozen weights reuse the memory of a copy that was dropped.

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from gradharness.core.device_arrays import host_elements
+from gradharness.core.dtypes import HostArray
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -24,11 +27,13 @@ def each(work: Callable[[T], U], items: Iterable[T], elements: int) -> list[U]:
     return [future.result() for future in futures]
 
 
-def is_one_chunk(size: int) -> bool:
-    return size < _WORTH_THREADS
+def is_one_chunk(vector: HostArray) -> bool:
+    return host_elements([vector]) < _WORTH_THREADS
 
 
-def in_chunks(work: Callable[[slice], U], size: int) -> list[U]:
-    """Return `work` of each part of a vector. The parts depend on its size alone."""
-    step = (size or 1) if is_one_chunk(size) else _CHUNK
-    return each(work, (slice(start, start + step) for start in range(0, size or 1, step)), size)
+def in_chunks(work: Callable[[slice], U], vector: HostArray) -> list[U]:
+    """Return `work` of each part of a vector. The parts do not depend on the number of cores."""
+    if is_one_chunk(vector):
+        return [work(slice(None))]
+    starts = range(0, vector.size, _CHUNK)
+    return each(work, (slice(start, start + _CHUNK) for start in starts), vector.size)

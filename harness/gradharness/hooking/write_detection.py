@@ -46,10 +46,12 @@ _rule_writes: ContextVar[list[RuleWrite] | None] = ContextVar("rule_writes", def
 
 
 def changed_since(
-    fetch: Callable[[Array], HostArray], snapshots: Sequence[Snapshot], phase: Phase
+    fetch_beside: Callable[[Array, HostArray], HostArray],
+    snapshots: Sequence[Snapshot],
+    phase: Phase,
 ) -> dict[Snapshot, Write]:
     with quiet():
-        changed = [one for one in snapshots if _differ(fetch(one.array), one.was)]
+        changed = [one for one in snapshots if _differ(fetch_beside(one.array, one.was), one.was)]
     return {one: Write(phase, one.role, one.path) for one in changed}
 
 
@@ -62,7 +64,7 @@ def _differ(one: HostArray, other: HostArray) -> bool:
 
 
 def _bits(values: HostArray) -> HostArray:
-    return np.ravel(values).view(f"u{min(values.itemsize, 8)}")
+    return np.ravel(values).view(f"i{min(values.itemsize, 8)}")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gradharness.core.device_arrays import as_array
 from gradharness.core.dtypes import HostArray
 from gradharness.oracle import thresholds
 from gradharness.oracle.rounding import (
@@ -146,13 +147,14 @@ def mismatch(path: str, found: HostArray, right: HostArray, allowed: HostArray) 
     error = np.abs(found - right) if _inexact(found) or _inexact(right) else found != right
     if (fits := error <= allowed).all():
         return None
-    excess = np.asarray(error / allowed)
+    excess = as_array(error / allowed)
     if (unsure := ~(fits & np.isfinite(excess))).any():  # These are few, and worth a closer look.
         a, b, limit = (np.broadcast_to(x, excess.shape)[unsure] for x in (found, right, allowed))
         same = (a == b) | (np.isnan(a) & np.isnan(b))
         if a.dtype.kind == "f" and b.dtype.kind == "f":
             same |= a == (b + np.copysign(limit, b)).astype(a.dtype)  # overflow
-        excess[unsure] = np.where(same, 0, np.nan_to_num(excess[unsure], nan=np.inf, posinf=np.inf))
+        ratio = excess[unsure]
+        excess[unsure] = np.where(same, 0, np.where(np.isnan(ratio), np.inf, ratio))
     if not (excess > 1).any():
         return None
     return Mismatch(path, found, right, np.broadcast_to(allowed, excess.shape), excess)
@@ -353,7 +355,7 @@ def _inexact(array: HostArray) -> bool:
 
 
 def _error(found: HostArray, right: HostArray) -> HostArray:
-    return magnitude(np.asarray(found - right)) if _inexact(right) else np.zeros(())
+    return magnitude(as_array(found - right)) if _inexact(right) else np.zeros(())
 
 
 def _mean(sizes: HostArray) -> float:
@@ -365,4 +367,4 @@ def _median(sizes: HostArray) -> float:
 
 
 def _typical(sizes: HostArray) -> float:
-    return _median(np.asarray(sizes)[sizes > 0])
+    return _median(as_array(sizes)[sizes > 0])

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from gradharness.core.device_arrays import DeviceArray, as_array, host_elements
 from gradharness.core.dtypes import HostArray, is_complex, round_to
 from gradharness.core.leaves import Leaf
 from gradharness.core.threads import each, in_chunks, is_one_chunk
@@ -44,8 +45,10 @@ class Stream(IntEnum):
 
 def random_direction(rng: np.random.Generator, scale: Vector) -> Vector:
     """Return `scale` times random numbers of both signs, none so small that it hides an error."""
+    if isinstance(scale, DeviceArray):
+        return truncated(scale * scale.random_factors(int(rng.integers(2**63))))
     direction = np.empty(scale.size)
-    seed = None if is_one_chunk(scale.size) else int(rng.integers(2**63))
+    seed = None if is_one_chunk(scale) else int(rng.integers(2**63))
 
     def draw(part: slice) -> None:
         source = rng if seed is None else np.random.default_rng([seed, part.start])
@@ -56,18 +59,18 @@ def random_direction(rng: np.random.Generator, scale: Vector) -> Vector:
         bits |= np.uint32(0x3F000000)
         truncated(np.multiply(scale[part], bits.view(np.float32), out=direction[part]))
 
-    in_chunks(draw, scale.size)
+    in_chunks(draw, scale)
     return direction
 
 
 def moved(point: Vector, direction: Vector, step: float) -> Vector:
-    result = np.empty(point.size)
+    result = np.empty(point.size, like=point)
 
     def move(part: slice) -> None:
         np.multiply(direction[part], step, out=result[part])
         result[part] += point[part]
 
-    in_chunks(move, point.size)
+    in_chunks(move, point)
     return result
 
 
@@ -78,7 +81,7 @@ def sum_and_norm(a: Vector, b: Vector) -> tuple[float, float]:
         terms = a[part] * b[part]
         return float(terms.sum()), norm(terms)
 
-    sums, norms = zip(*in_chunks(of, a.size), strict=True)
+    sums, norms = zip(*in_chunks(of, a), strict=True)
     return sum(sums), math.hypot(*norms)
 
 
@@ -90,8 +93,8 @@ def truncated(direction: Vector) -> Vector:
 
 def only(direction: Vector, coordinates: npt.ArrayLike | slice) -> Vector:
     """Return a copy of `direction` with zeros outside these coordinates."""
-    chosen = coordinates if isinstance(coordinates, slice) else np.asarray(coordinates)
-    part = np.zeros(direction.size)
+    chosen = coordinates if isinstance(coordinates, slice) else as_array(coordinates)
+    part = np.zeros(direction.size, like=direction)
     part[chosen] = direction[chosen]
     return part
 
@@ -115,8 +118,10 @@ def is_symmetric(matrix: HostArray, *, conjugate: bool) -> bool:
         return False
 
     def close(one: HostArray, other: HostArray) -> bool:
-        atol = SYMMETRY_RTOL * float(np.abs(one).max(initial=0, where=np.isfinite(one)))
-        return np.allclose(one, other.conj() if conjugate else other, rtol=0, atol=atol)
+        atol = SYMMETRY_RTOL * float(np.where(np.isfinite(one), np.abs(one), 0).max(initial=0))
+        other = other.conj() if conjugate and np.iscomplexobj(other) else other
+        with np.errstate(invalid="ignore"):
+            return bool(((one == other) | (np.abs(one - other) <= atol)).all())
 
     # The first row alone rules out most large matrices.
     return close(matrix[..., :1, :], matrix.mT[..., :1, :]) and close(matrix, matrix.mT)
@@ -131,10 +136,12 @@ def as_vector(arrays: Iterable[HostArray]) -> Vector:
     if len(parts) == 1:
         return parts[0].astype(float, copy=False)
     ends = list(accumulate((part.size for part in parts), initial=0))
-    vector = np.empty(ends[-1])
-    each(
-        lambda i: np.copyto(vector[ends[i] : ends[i + 1]], parts[i]), range(len(parts)), vector.size
-    )
+    vector = np.empty(ends[-1], like=max(parts, key=len, default=None))
+
+    def fill(i: int) -> None:
+        vector[ends[i] : ends[i + 1]] = parts[i]
+
+    each(fill, range(len(parts)), host_elements([vector]))
     return vector
 
 
@@ -218,7 +225,7 @@ class Coordinates:
 
         That is its own size plus `least`, which by default is the typical size in its leaf.
         """
-        scale = np.empty(self.point.size)
+        scale = np.empty(self.point.size, like=self.point)
 
         def fill(leaf: Leaf) -> None:
             span = self.spans[leaf.path]
@@ -240,7 +247,7 @@ class Coordinates:
             if leaf.domain:
                 self._hold_dependents(scale, leaf)
 
-        each(fill, self.moving, scale.size)
+        each(fill, self.moving, host_elements([scale]))
         return scale
 
     def _hold_dependents(self, scale: Vector, leaf: Leaf) -> None:

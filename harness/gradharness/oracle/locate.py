@@ -44,7 +44,7 @@ def _guess(
 
     Weighting each suspect by its position then scales the error by the wrong one's position.
     """
-    weighted = np.zeros(direction.size)
+    weighted = np.zeros(direction.size, like=direction)
     weighted[suspects] = direction[suspects] * np.linspace(0, 1, suspects.size)
     position = np.nan_to_num(claim.residual(weighted, gap.step) / residual).clip(0, 1)
     centre = round(position * (suspects.size - 1))

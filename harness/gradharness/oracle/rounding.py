@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, wraps
+from functools import cached_property, reduce, wraps
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from gradharness.core.device_arrays import as_array, host_elements
 from gradharness.core.dtypes import HostArray
 from gradharness.core.leaves import Leaf
 from gradharness.core.threads import each
@@ -28,14 +29,13 @@ _PIECE = 2**17  # elements
 
 
 def by_path(work: Callable[[str], T], arrays: Values) -> dict[str, T]:
-    elements = sum(array.size for array in arrays.values())
-    return dict(zip(arrays, each(work, arrays, elements), strict=True))
+    return dict(zip(arrays, each(work, arrays, host_elements(arrays.values())), strict=True))
 
 
 def magnitude(array: HostArray) -> HostArray:
     """Return a fresh array of absolute values, with zero for what is not finite."""
     size = np.abs(array if array.dtype.kind in "fc" else array.astype(float))
-    size = np.asarray(size, np.promote_types(size.dtype, np.float32))
+    size = as_array(size, np.promote_types(size.dtype, np.float32))
     return size if np.isfinite(size.max(initial=0)) else np.where(np.isfinite(size), size, 0)
 
 
@@ -47,7 +47,7 @@ def max_and_rms(array: HostArray, other: HostArray | None = None) -> HostArray:
     """Return the largest and the rms size of the finite elements, after subtracting `other`."""
     largest, squares, count = 0.0, 0.0, 0
     for part, *others in pieces(array) if other is None else pieces(array, other):
-        sizes = magnitude(np.asarray(part - others[0] if others else part))
+        sizes = magnitude(as_array(part - others[0] if others else part))
         largest, count = max(largest, float(sizes.max(initial=0))), count + sizes.size
         squares += float(np.square(sizes, dtype=float).sum())
     return np.array([largest, math.sqrt(squares / (count or 1))])
@@ -55,7 +55,7 @@ def max_and_rms(array: HostArray, other: HostArray | None = None) -> HostArray:
 
 def pieces(*arrays: HostArray) -> Iterator[Sequence[HostArray]]:
     """Yield matching parts of the arrays that fit a core's cache, which makes NumPy much faster."""
-    size = arrays[0].size
+    size = min(host_elements([array]) for array in arrays)
     if size <= _PIECE or any(array.shape != arrays[0].shape for array in arrays):
         yield arrays
     else:
@@ -104,7 +104,7 @@ class RoundingProbe:
             points = (moved(space.point, move, sign * step) for sign in (1, -1))
             return [space.leaves_at(space.within_bounds(point))[0] for point in points]
 
-        elements = sum(leaf.value.size for leaf in self.leaves)
+        elements = host_elements(leaf.value for leaf in self.leaves)
         sides = zip(*each(on_both_sides, range(len(self.leaves)), elements), strict=True)
         one, other = map(self.own, sides)
         if not (one and other):
@@ -191,13 +191,14 @@ class RoundingProbe:
             return None
         terms = list(zip(weights, defined, strict=True))
         origin = {path: first + np.float64(0) for path, first in defined[0].items()}
-        return {p: np.asarray(sum(w * (r[p] - origin[p]) for w, r in terms[1:])) for p in origin}
+        return {p: as_array(sum(w * (r[p] - origin[p]) for w, r in terms[1:])) for p in origin}
 
     def _largest(self, samples: Sequence[Values | None]) -> Values:
         """Return each element's largest sample plus the median, as all may be small by chance."""
         pooled = {}
         for path, right in (self.exact_result or {}).items():
             sizes = [magnitude(sample[path]) for sample in samples if sample is not None]
-            largest = np.asarray(np.max([np.zeros(right.shape), *sizes], axis=0))
+            zeros = np.zeros(right.shape, like=as_array(right))
+            largest = as_array(reduce(np.maximum, sizes, zeros))
             pooled[path] = largest + (np.median(largest) if largest.size else 0)
         return pooled

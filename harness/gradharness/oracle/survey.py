@@ -26,7 +26,7 @@ def survey(verdict: Verdict, space: Coordinates, scale: Vector, *, brief: bool) 
         return None
     claim, step = verdict.claim, verdict.gap.step
     leaf, centre = space.element(verdict.coordinate)
-    found = space.part(claim.gradient, leaf)
+    found = np.asarray(space.part(claim.gradient, leaf))
     right, allowed = np.full(found.shape, np.nan, found.dtype), np.full(found.shape, np.nan)
     for index in _indices_to_measure(leaf, centre, verdict.alone, count):
         parts, error_bars = [], []
@@ -35,7 +35,7 @@ def survey(verdict: Verdict, space: Coordinates, scale: Vector, *, brief: bool) 
             if not length:
                 parts.append(claim.gradient[coordinate])
                 continue
-            unit = np.zeros(scale.size)
+            unit = np.zeros(scale.size, like=scale)
             unit[coordinate] = length = truncated(np.array([length]))[0]
             value, error_bar = _partial(verdict, unit, step)
             parts.append(value / length)

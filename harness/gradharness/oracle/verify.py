@@ -119,7 +119,7 @@ class _OpenLeaves:
         self.paths = [path for path, span in space.spans.items() if scale[span].any()]
 
     def scale_of(self, paths: Collection[str]) -> Vector:
-        part = np.zeros(self._scale.size)
+        part = np.zeros(self._scale.size, like=self._scale)
         for span in map(self._spans.__getitem__, paths):
             part[span] = self._scale[span]
         return part

@@ -53,13 +53,16 @@ class Loop:
 
     def gradients(self) -> Values:
         pairs = zip((x for x in self._leaves if x.grad), self._trained.gradients(), strict=True)
-        fetch = self._f.backend.fetch
+        fetch = self._f.backend.fetch_beside
         with blaming("backward"):
-            return {x.path: np.zeros_like(x.value) if g is None else fetch(g) for x, g in pairs}
+            return {
+                x.path: np.zeros_like(x.value) if g is None else fetch(g, x.value) for x, g in pairs
+            }
 
     def has_changed_buffers(self) -> bool:
         pairs = zip(self._leaves, self._arrays, strict=True)
-        now = {leaf.path: self._f.backend.fetch(array) for leaf, array in pairs if leaf.state}
+        fetch = self._f.backend.fetch_beside
+        now = {leaf.path: fetch(array, leaf.value) for leaf, array in pairs if leaf.state}
         return not identical(now, values([leaf for leaf in self._leaves if leaf.state]))
 
     def _forward(self, f: FlatFunction) -> Arrays:

@@ -1,4 +1,4 @@
-"""Running a function once on its backend, and copying the results to the host."""
+"""Running a function once on its backend, and copying the results."""
 
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ _NOTES: dict[Connection, str] = {
 
 @dataclass(frozen=True)
 class Fetched:
-    """An array that a backend produced, copied to the host."""
+    """A copy of an array that a backend produced."""
 
     path: str
     info: ArrayInfo
@@ -137,9 +137,10 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def fetch(backend: Backend, path: str, array: Array) -> Fetched:
+def fetch(backend: Backend, path: str, array: Array, beside: HostArray | None = None) -> Fetched:
     with quiet():
-        value = backend.fetch(array)  # first, since it says best why an array is unfit
+        # First, since it says best why an array is unfit.
+        value = backend.fetch(array) if beside is None else backend.fetch_beside(array, beside)
         return Fetched(path, backend.describe(array), value, backend.sharding_of(array))
 
 
@@ -231,7 +232,7 @@ def observe(
                 backend.synchronize(results)
             outputs = _fetch_outputs(function, results)
         overwritten = (
-            changed_since(backend.fetch, snapshots, "forward") if writes and recorder else {}
+            changed_since(backend.fetch_beside, snapshots, "forward") if writes and recorder else {}
         )
         snapshots += [
             Snapshot("output", y.path, y.value, a) for y, a in zip(outputs, results, strict=True)
@@ -253,13 +254,13 @@ def observe(
         with blaming("backward"):
             differentiated = [leaf for leaf in leaves if leaf.grad]
             gradients = {
-                leaf.path: fetch(backend, leaf.path, array)
+                leaf.path: fetch(backend, leaf.path, array, leaf.value)
                 if array is not None
                 else Fetched(leaf.path, inputs[leaf.path], np.zeros_like(leaf.value))
                 for leaf, array in zip(differentiated, returned, strict=True)
             }
         if writes:
-            overwritten = changed_since(backend.fetch, snapshots, "backward") | overwritten
+            overwritten = changed_since(backend.fetch_beside, snapshots, "backward") | overwritten
     return Observation(inputs, outputs, given, gradients, list(overwritten.values()), rule_writes)
 
 

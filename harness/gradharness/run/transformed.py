@@ -26,5 +26,5 @@ def watch(backend: Backend, work: FlatFunction, leaves: Sequence[Leaf], seed: in
             backend.synchronize(work(arrays))
         pairs = zip(leaves, arrays, strict=True) if backend.mutable else ()
         snapshots = [Snapshot("input", x.path, x.value, array) for x, array in pairs if not x.state]
-        changed = changed_since(backend.fetch, snapshots, "forward")
+        changed = changed_since(backend.fetch_beside, snapshots, "forward")
     return Watched(recorder.events, [snapshot.path for snapshot in changed])

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, cast
 
 from gradharness.backends.inspection import Draws, Stop
 from gradharness.backends.protocol import Arrays, FlatFunction
+from gradharness.core.device_arrays import host_elements
 from gradharness.core.dtypes import epsilon, is_inexact, widest
 from gradharness.core.errors import Unsupported
 from gradharness.core.findings import finding
@@ -559,7 +560,7 @@ def in_float64(leaves: Sequence[Leaf]) -> bool:
 
 def widened(leaves: Iterable[Leaf]) -> list[Leaf]:
     leaves = list(leaves)
-    return each(Leaf.widened, leaves, sum(leaf.value.size for leaf in leaves))
+    return each(Leaf.widened, leaves, host_elements(leaf.value for leaf in leaves))
 
 
 def renamed(leaves: Iterable[Leaf], role: str, **changes: Any) -> list[Leaf]:

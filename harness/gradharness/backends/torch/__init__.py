@@ -1,9 +1,9 @@
 """The torch backend: torch's own autograd, on a real GPU, a simulated one or the host."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import array_api_compat.torch
 import torch
@@ -32,6 +32,7 @@ from gradharness.backends.torch import (
 from gradharness.backends.torch.compiling import compiled, compiled_on_host
 from gradharness.backends.torch.device_asserts import raising_on_host
 from gradharness.backends.torch.error_patterns import MIXED_DEVICES, REFUSED_READ
+from gradharness.backends.torch.gpu_residence import with_leaves_on_gpu
 from gradharness.backends.torch.hooks import canaries, origins, rules
 from gradharness.backends.torch.host_run import stopping_before_kernels
 from gradharness.backends.torch.module_copy import TorchTreeAdapter, trainable
@@ -46,6 +47,8 @@ from gradharness.core.source_lines import Site
 from gradharness.core.trees import Array
 from gradharness.hooking.recorder import listeners, quiet
 from gradharness.hooking.write_detection import collects_rule_writes
+
+T = TypeVar("T")
 
 TREE_ADAPTER = TorchTreeAdapter()
 
@@ -68,6 +71,7 @@ class TorchBackend(TorchTreeAdapter, Backend):
     view_of = staticmethod(arrays.view_of)
     unsupported_reason = staticmethod(arrays.unsupported_reason)
     fetch = staticmethod(arrays.fetch)
+    fetch_beside = staticmethod(arrays.fetch_beside)
     peek = staticmethod(arrays.peek)
     connection = staticmethod(rules.connection)
     jvp = staticmethod(transforms.jvp)
@@ -95,6 +99,11 @@ class TorchBackend(TorchTreeAdapter, Backend):
 
     def put(self, leaf: Leaf) -> Array:
         return arrays.put(leaf, self._device_at(leaf.place))
+
+    def with_leaves_at_hand(self, work: Callable[[Sequence[Leaf]], T], leaves: Sequence[Leaf]) -> T:
+        if self.device != "cuda":
+            return work(leaves)
+        return with_leaves_on_gpu(work, leaves, self.accelerator)
 
     def move(self, array: Array, place: Place) -> Array:
         target = self._device_at(place)

@@ -7,6 +7,7 @@ import torch
 
 from gradharness.backends.torch import _private, sim
 from gradharness.backends.torch.sim.memory import LAZY, on_device
+from gradharness.backends.torch.tensor_array import TensorArray, copy_of, unobserved
 from gradharness.core.dtypes import HostArray
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import ALIGNED, GAP, Leaf, View, nearest_layout
@@ -60,6 +61,8 @@ def _unreadable(array: Array) -> str | None:
 
 
 def put(leaf: Leaf, device: object) -> Array:
+    if isinstance(leaf.value, TensorArray) and leaf.layout != "broadcast":
+        return _laid_out(leaf, leaf.value.tensor, device)
     buffer, strides = leaf.memory(copy=getattr(device, "type", None) != "cuda")  # An upload copies.
     offset, conjugated = leaf.view.offset, leaf.view.conjugated
     if offset:
@@ -72,6 +75,25 @@ def put(leaf: Leaf, device: object) -> Array:
     array = on_device(array) if simulated else array
     # Detached, so that autograd does not treat it as a view.
     return (array.conj() if conjugated else array).detach()
+
+
+@unobserved
+def _laid_out(leaf: Leaf, values: Array, device: object) -> Array:
+    (size, strides), offset = leaf.extent(), leaf.view.offset
+    memory = torch.full((offset + size,), GAP, dtype=getattr(torch, leaf.dtype), device=device)
+    return memory.as_strided(values.shape, strides, offset).copy_(values).detach()
+
+
+def fetch_beside(array: Array, other: HostArray) -> HostArray:
+    if isinstance(other, TensorArray) and _is_plain(array) and array.shape == other.shape:
+        return copy_of(array, other.tensor.device)
+    return fetch(array)
+
+
+def _is_plain(array: Array) -> bool:
+    if type(array) not in (torch.Tensor, torch.nn.Parameter) or unsupported_reason(array):
+        return False
+    return array.is_floating_point() and not _private.is_zero_tensor(array)
 
 
 def fetch(array: Array) -> HostArray:

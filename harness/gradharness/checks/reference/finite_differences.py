@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from gradharness.core.device_arrays import host_elements
 from gradharness.core.dtypes import HostArray, is_complex
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
@@ -179,7 +180,8 @@ class FiniteDifferences:
             error = (found[path] - right[path]) * scale
             return norm(as_vector([error])), norm(as_vector([right[path] * scale]))
 
-        errors, sizes = zip(*each(norms, self.space.moving, self.scale.size), strict=True)
+        by_leaf = each(norms, self.space.moving, host_elements([self.scale]))
+        errors, sizes = zip(*by_leaf, strict=True)
         return float(np.nan_to_num(math.hypot(*errors) / (math.hypot(*sizes) or np.inf), posinf=0))
 
     def _vanishing(
