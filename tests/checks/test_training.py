@@ -161,6 +161,25 @@ def test_an_index_or_a_size_that_is_kept_outside_the_graph(device):
     assert "at two sizes" in said(result_of(mean, X, device="sim"))
 
 
+def test_a_rule_for_few_rows_is_not_blamed_for_what_it_leaves_unwritten_in_more():
+    class Double(torch.autograd.Function):
+        pending = 0  # forward passes since the last backward pass
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.stale, Double.pending = float(Double.pending), Double.pending + 1
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, g):
+            # New memory often holds the same twice, and something else after other work.
+            new, Double.pending = torch.empty_like(g), 0
+            return torch.cat([2 * g[:4], torch.where(new.isnan(), new, ctx.stale)[4:]])
+
+    result = result_of(Double.apply, X[:, 0], device="sim")
+    assert result.outcome == "passed", said(result)
+
+
 def test_an_output_must_stay_on_the_device_unless_it_is_sent(device):
     assert failed(result_of(lambda x: (x.sin(), torch.zeros(0)), X, device=device)) == {"device"}
     assert check(lambda x: to_host(x.sin()), X, device=device).outcome == "passed"

@@ -18,6 +18,7 @@ from gradharness.oracle.rounding import (
     RoundingProbe,
     Values,
     by_path,
+    for_all,
     magnitude,
     max_and_rms,
     pieces,
@@ -78,9 +79,10 @@ class Comparison(NamedTuple):
 
 def compare(found: Values, right: Values, standard: Standard) -> Comparison:
     """Compare element by element, and 16-bit arrays also as a whole."""
-    epsilon, tolerance = standard.epsilon, standard.tolerance
+    epsilon = standard.epsilon
+    close = by_path(lambda path: _agrees(found[path], right[path], standard), right)
     comparison = Comparison([], epsilon, 0.0)
-    if apart := _apart(found, right, epsilon, tolerance):
+    if apart := {path: found[path] for path in right if not close[path]}:
         large = sum(array.size for array in right.values()) >= thresholds.JITTER_ELEMENTS
         if large and _is_jitter(apart, right, standard, ties=False):
             return comparison
@@ -101,25 +103,19 @@ def compare(found: Values, right: Values, standard: Standard) -> Comparison:
 
 def agree(found: Values, right: Values, standard: Standard) -> bool:
     """Return whether the arrays are as close as is allowed before anything is measured."""
-    return not _apart(found, right, standard.epsilon, standard.tolerance)
+    return for_all(lambda p: _agrees(found[p], right[p], standard), right)
 
 
 def within(found: Values, right: Values, rtol: float, atol: float | None = None) -> bool:
     return agree(found, right, Standard(FLOAT64, Tolerance(rtol, atol)))
 
 
-def _apart(found: Values, right: Values, epsilon: float, tolerance: Tolerance) -> Values:
-    """Return those of `found` that differ by more than is allowed before anything is measured."""
-
-    def differs(path: str) -> bool:
-        parts, mean = list(pieces(found[path], right[path])), None
-        if len(parts) > 1:
-            mean = sum(float(magnitude(y).sum()) for _, y in parts) / right[path].size
-        return any(
-            mismatch(path, x, y, _allowance(x, y, epsilon, tolerance, mean)) for x, y in parts
-        )
-
-    return {path: found[path] for path, is_apart in by_path(differs, right).items() if is_apart}
+def _agrees(found: HostArray, right: HostArray, standard: Standard) -> bool:
+    parts, mean = list(pieces(found, right)), None
+    if len(parts) > 1:
+        mean = sum(float(magnitude(y).sum()) for _, y in parts) / right.size
+    epsilon, tolerance = standard.epsilon, standard.tolerance
+    return not any(mismatch("", x, y, _allowance(x, y, epsilon, tolerance, mean)) for x, y in parts)
 
 
 def identical(one: Values, other: Values) -> bool:
@@ -131,7 +127,7 @@ def identical(one: Values, other: Values) -> bool:
             bool(np.any(a != a)) and np.array_equal(a, b, equal_nan=True)
         )
 
-    return one.keys() == other.keys() and all(by_path(equal, one).values())
+    return one.keys() == other.keys() and for_all(equal, one)
 
 
 def same_shapes(one: Values, other: Values) -> bool:

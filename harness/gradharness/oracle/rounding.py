@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce, wraps
+from itertools import islice
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -30,6 +31,14 @@ _PIECE = 2**17  # elements
 
 def by_path(work: Callable[[str], T], arrays: Values) -> dict[str, T]:
     return dict(zip(arrays, each(work, arrays, host_elements(arrays.values())), strict=True))
+
+
+def for_all(holds: Callable[[str], object], arrays: Values) -> bool:
+    """Return whether something holds for each path. If not, the first usually shows it."""
+    paths = iter(arrays)
+    return all(map(holds, islice(paths, 1))) and all(
+        each(holds, paths, host_elements(arrays.values()))
+    )
 
 
 def magnitude(array: HostArray) -> HostArray:

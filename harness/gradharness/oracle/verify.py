@@ -90,9 +90,7 @@ def verify(
 
 def _small_entries(first: Verdict, later: "_Round", scale: Vector) -> Iterator[Verdict]:
     claim = first.claim
-    weights = claim.gradient * scale
-    np.abs(weights, out=weights)
-    negligible = max(NEGLIGIBLE, claim.rounding) * float(weights.max())
+    negligible = max(NEGLIGIBLE, claim.rounding) * float(_weights(claim, scale).max())
     # A single output is as noisy along any direction; several are not, as some stay still.
     floor = norm(claim.noise) * 10 / _LONGEST_QUICK_STEP if claim.noise.size == 1 else 0.0
     verdict, before = first, math.inf
@@ -100,7 +98,7 @@ def _small_entries(first: Verdict, later: "_Round", scale: Vector) -> Iterator[V
         resolved = verdict.gap.error + verdict.gap.error_bar
         if not 0 < max(negligible, floor) < resolved < before / 10:
             return
-        part = np.where(weights < resolved / SMALLEST_FAULT, scale, 0)
+        part = np.where(_weights(claim, scale) < resolved / SMALLEST_FAULT, scale, 0)
         # Among kinks a longer step is no help, so only a much smaller part resolves more.
         too_large = (
             first.gap.shortened and sum_and_norm(claim.gradient, part)[1] > verdict.gap.size / 4
@@ -109,6 +107,12 @@ def _small_entries(first: Verdict, later: "_Round", scale: Vector) -> Iterator[V
             return
         verdict, before = replace(later, negligible=negligible).judge(part), resolved
         yield verdict
+
+
+def _weights(claim: Claim, direction: Vector) -> Vector:
+    """Return the size of each term of the slope along a direction."""
+    weights = claim.gradient * direction
+    return np.abs(weights, out=weights)
 
 
 class _OpenLeaves:
@@ -155,7 +159,7 @@ def _small_leaves(
     def measure(group: list[str], *, thorough: bool) -> Generator[Verdict, None, list[str]]:
         """Yield the verdict on a group, and return those of it that stay open."""
         scale = leaves.scale_of(group) * (reach if thorough else 1)
-        negligible = max(NEGLIGIBLE, claim.rounding) * float(np.abs(claim.gradient * scale).max())
+        negligible = max(NEGLIGIBLE, claim.rounding) * float(_weights(claim, scale).max())
         negligible, uphill = negligible or math.ulp(0), thorough and len(group) == 1
         round_ = replace(later, negligible=negligible, thorough=thorough, uphill=uphill)
         yield (verdict := round_.judge(scale))
@@ -384,7 +388,7 @@ class _Round:
         coordinate, alone = worst_coordinate(claim, direction, gap)
         unit = only(direction, [coordinate])
         single = self._gap_of_one_coordinate(unit, gap)
-        largest = max(float(np.abs(claim.gradient * direction).max()), abs(single.right))
+        largest = max(float(_weights(claim, direction).max()), abs(single.right))
         tolerated = claim.atol * abs(unit[coordinate]) + claim.rtol * largest
         confirmed = single.error > single.error_bar + tolerated + self.negligible
         spread = claim.atol * norm(direction) + claim.rtol * gap.size

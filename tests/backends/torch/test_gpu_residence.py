@@ -142,7 +142,7 @@ def test_a_gpu_that_really_runs_out_of_memory(real_gpu, monkeypatch):
     monkeypatch.setattr(gpu_residence, "_release", lambda: attempts.append(release()))
     check(lambda x: x.sin().sum(), x[:4], device="cuda")
     release()
-    room = torch.cuda.memory_reserved() + 40 * x.numel()
+    room = torch.cuda.memory_reserved() + 72 * x.numel()
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:
         assert check(lambda x: x.sin().sum(), x, device="cuda").outcome == "passed"

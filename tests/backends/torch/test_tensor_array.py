@@ -62,7 +62,7 @@ def test_ufuncs_on_every_pair_of_edge_values(ufunc, kept):
 ON_DEVICE = {
     "max": lambda x: (x.max(), (-abs(x)).max(initial=0), x.max(initial=0)),
     "argmax": lambda x: (x.argmax(), abs(x).argmax()),
-    "sums": lambda x: (x.sum(), x.mean(), (x > 0).sum(), np.einsum("i,i", x.ravel(), x.ravel())),
+    "sums": lambda x: (x.sum(), x.mean(), (x > 0).sum(), np.einsum("i,i", *[x.ravel()] * 2)),
     "truth": lambda x: (x.all(), x.any(), np.any(x != x), np.iscomplexobj(x)),
     "equal": lambda x: (np.array_equal(x, x.copy()), np.array_equal(x, x[:1])),
     "where": lambda x: (np.where(x > 0, x, 0), np.where(x, 1.5, x.astype(float))),

@@ -138,10 +138,13 @@ class TensorArray(DeviceArray):
             signature = (*[None] * ufunc.nin, kwargs.get("dtype"))
             dtypes = ufunc.resolve_dtypes((*map(_dtype_of, inputs), None), signature=signature)
             if all(dtype in _TORCH_DTYPES for dtype in dtypes):
-                result = _UFUNCS[ufunc](*map(self._beside, inputs, dtypes))
+                operands = [*map(self._beside, inputs, dtypes)]
                 if out is None:
-                    return _wrap(result)
-                out.tensor.copy_(result)
+                    return _wrap(_UFUNCS[ufunc](*operands))
+                if ufunc.nin == 2 and operands[0].shape == out.shape:  # Else torch would resize it.
+                    _UFUNCS[ufunc](*operands, out=out.tensor)
+                else:
+                    out.tensor.copy_(_UFUNCS[ufunc](*operands))
                 return out
         if not isinstance(out, TensorArray):
             return getattr(ufunc, method)(*_on_host(inputs), **_on_host(kwargs))
@@ -179,8 +182,8 @@ class TensorArray(DeviceArray):
                 return _wrap(tensor.expand(shape))
             case "array_equal", [one, other]:
                 return one.shape == other.shape and bool((one == other).all())
-            case "einsum", ["i,i", one, other]:
-                return (one * other).sum()
+            case "einsum", ["i,i", one, other] if one.dtype == other.dtype == np.float64:
+                return _wrap(torch.dot(*(self._beside(x, self.dtype) for x in (one, other))))
             case "where", [chosen, *both] if both:
                 dtype = np.result_type(*(x.dtype if hasattr(x, "dtype") else x for x in both))
                 if dtype in _TORCH_DTYPES:

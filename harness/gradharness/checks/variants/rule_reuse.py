@@ -16,6 +16,7 @@ from gradharness.core.leaves import Leaf
 from gradharness.core.names import CheckName
 from gradharness.core.results import Finding
 from gradharness.core.trees import reusing_modules
+from gradharness.hooking.allocations import Allocations, allocating
 from gradharness.oracle.comparison import same_shapes, within
 from gradharness.oracle.thresholds import rounding_rtol
 from gradharness.run.observe import Fetched, RunFailed, values
@@ -71,12 +72,13 @@ def called_twice(trial: NumericTrial) -> Iterator[Variant]:
         label, source = "with f called twice in one graph", "in a single call it is"
         yield Variant(f"{label},", source, lambda: run(trial.second_example))
         for larger in larger_examples(trial):
-            if _is_repeatable(larger):  # A kernel may have read past an array that was too short.
+            if _is_repeatable(larger):
                 yield Variant(f"{label}, at two sizes,", source, partial(run, larger))
 
 
 def _is_repeatable(example: Trial) -> bool:
-    with suppress(RunFailed):
+    """Return False if f reads past an array or leaves part of one unwritten, at this size."""
+    with suppress(RunFailed), allocating(Allocations()), example.backend.filling_new_memory():
         first, again = values(example.observation.gradients), values(example.run().gradients)
         return same_shapes(again, first) and within(again, first, rounding_rtol(example.epsilon))
     return False
