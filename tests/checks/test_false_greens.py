@@ -221,10 +221,18 @@ def test_a_leaf_whose_gradient_is_nan_is_not_called_right():
     assert [x.verdict for x in result.leaves] == ["right", "unverified"]
 
 
-def test_one_draw_of_a_floor_with_a_tiny_divisor_has_no_finding(host):
-    divisor = leaf([-3.842149e-05] * 2, path="y")
-    result = solve(host, host.xp.floor_divide, [[-0.9, -1.1], [-0.1, 1.1]], divisor, drawn=True)
-    assert not result.findings
+@pytest.mark.parametrize("exponent", range(3, 10))
+def test_the_zero_gradient_of_a_floor_of_large_numbers_is_no_fault(host, exponent):
+    divisor = leaf([-3.842149 * 10.0**-exponent] * 2, path="y")
+    x = [[-0.9, -1.1], [-0.1, 1.1], [0.2, -1]]
+    for seed in range(5):
+        assert not solve(host, host.xp.floor_divide, x, divisor, seed=seed).findings
+
+
+@pytest.mark.parametrize("factor", [1, 2**20, 2**30, 1e20])
+def test_whole_values_do_not_excuse_a_zero_gradient(factor):
+    f = with_rule(lambda x: factor * x, lambda g, x: 0 * g)
+    assert failed(result_of(f, np.arange(1.0, 4.0))) == {"gradient"}
 
 
 @pytest.mark.parametrize("seed", range(5))

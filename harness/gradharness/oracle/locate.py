@@ -1,15 +1,18 @@
 """Narrowing an error down to one coordinate, and testing f for rounding and kinks there."""
 
+import math
+
 import numpy as np
 import numpy.typing as npt
 
 from gradharness.oracle.coordinates import Vector, dot, norm, only, random_direction, truncated
-from gradharness.oracle.slopes import Claim, Gap
+from gradharness.oracle.slopes import Claim, Gap, LocalFunction
 from gradharness.oracle.thresholds import BFLOAT16, FLAT_ERROR_BAR, FLOAT64_RTOL, SMOOTH_ERROR_BAR
 
 _WORTH_GUESSING = 64  # suspects; fewer are simply bisected
 _HALVINGS = 9
 _TIE_GROUPS = 8
+_LARGEST_COUNT = 2.0**40  # Beyond this a float64 is too often whole by chance.
 
 
 def worst_coordinate(claim: Claim, direction: Vector, gap: Gap) -> tuple[int, bool]:
@@ -65,6 +68,13 @@ def rounding_width(claim: Claim, direction: Vector, gap: Gap) -> float | None:
     behind = ahead and _jump(claim, -direction, -gap.right, gap)
     width = max(ahead, behind) / gap.error if ahead and behind else None
     return width if width and width <= 4 * BFLOAT16 else None  # Else the jumps are f's own.
+
+
+def is_whole_valued(f: LocalFunction, direction: Vector) -> bool:
+    """Return whether the outputs that move are whole numbers, as those of a floor are."""
+    there = f.at(direction, BFLOAT16 / math.pi)  # At a round step any product could be whole.
+    moving = np.array([f.y, there])[:, there != f.y]
+    return bool(moving.size and (moving % 1 == 0).all() and np.abs(moving).max() < _LARGEST_COUNT)
 
 
 def _jump(claim: Claim, direction: Vector, slope: float, gap: Gap) -> float | None:

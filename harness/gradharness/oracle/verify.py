@@ -21,7 +21,12 @@ from gradharness.oracle.coordinates import (
     random_direction,
     sum_and_norm,
 )
-from gradharness.oracle.locate import rounding_width, slopes_add_up, worst_coordinate
+from gradharness.oracle.locate import (
+    is_whole_valued,
+    rounding_width,
+    slopes_add_up,
+    worst_coordinate,
+)
 from gradharness.oracle.slopes import Claim, Gap, steps_around
 from gradharness.oracle.thresholds import (
     FLOAT32,
@@ -400,6 +405,8 @@ class _Round:
         mean_share = gap.error / np.count_nonzero(direction)
         if not confirmed and single.error + single.error_bar < mean_share:
             return unsure  # If the error were real, the worst coordinate would hold its share.
+        if not single.found and is_whole_valued(claim.f, unit):
+            return unsure  # Its stairs may be its own, however fine, and then zero is right.
         width = self._rounding_width(unit, single)
         if width is None and not confirmed and not self._recurs(direction, gap):
             return unsure
