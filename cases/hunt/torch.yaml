@@ -83,6 +83,21 @@ code:
 known:
   - {backend: torch, versions: "<=2.16.0", check: error, reason: the backward pass takes a view of them}
 ---
+name: channel_shuffle_transposed_cotangent
+title: channel_shuffle has a gradient if its output is transposed afterwards
+tags: [hunt]
+inputs:
+  x: {shape: [1, 4, 2, 3]}
+fuzz: false
+code:
+  torch: |
+    from torch.nn.functional import channel_shuffle
+
+    def f(x):
+        return channel_shuffle(x, 2)
+known:
+  - {backend: torch, device: cuda, versions: "<=2.11.0", check: layout, reason: the backward pass takes a view of the cotangent}
+---
 name: renorm_of_complex_maximum
 title: renorm in the maximum norm has a gradient for a complex row
 tags: [hunt]

@@ -113,7 +113,7 @@ def slopes_add_up(
     if tied.size < 2:
         return True
     direction = truncated(np.abs(random_direction(rng, scale)) * np.where(x < 0, -1, 1))
-    parts = np.array_split(rng.permutation(tied), min(tied.size, _TIE_GROUPS))
+    parts = np.array_split(rng.permutation(np.asarray(tied)), min(tied.size, _TIE_GROUPS))
     apart = sum(claim.measured(only(direction, part), gap.step) for part in parts)
     together = claim.measured(only(direction, tied), gap.step)
     return abs(together - apart) < gap.error / 16 + 16 * gap.error_bar

@@ -88,6 +88,7 @@ def test_the_rest_is_left_to_numpy(kept):
     x = np.arange(6.0).reshape(2, 3)
     for work in (np.sin, np.median, np.tril, lambda x: x * 1j, lambda x: x.sum(0), np.add.reduce):
         assert_same(work(kept(x)), work(x), on_device=False)
+    assert_same(kept(x).ravel().view(complex), x.ravel().view(complex), on_device=False)
     assert kept(x[:0]).max(initial=-1) == -1
 
 

@@ -83,6 +83,8 @@ class TensorArray(DeviceArray):
 
     @unobserved
     def view(self, dtype: Any) -> Any:
+        if np.dtype(dtype) not in _TORCH_DTYPES:
+            return np.asarray(self).view(dtype)
         return _wrap(self.tensor.view(_TORCH_DTYPES[np.dtype(dtype)]))
 
     @unobserved
