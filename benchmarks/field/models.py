@@ -225,6 +225,9 @@ def measure(trial, device):
         result = failure.result
     spent = time.perf_counter() - started
     grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory), gpu_peak()
+    if name in LARGE and result.outcome == "passed":  # The first has loaded the GPU's libraries.
+        again = seconds(lambda: check(*args, device=device, allow="any"))
+        print(f"{name}, checked a second time: {again:.1f} s", flush=True)
     found = [one for one in result.findings if one.check in NUMERIC]
     undecided = result.outcome == "skipped" or "inconclusive" in result.checks.values()
     verdict = "failed" if found else "not verified" if undecided else "passed"

@@ -22,6 +22,7 @@ from gradharness.checks.guarded.sync import sync
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.sharding import sharding
 from gradharness.core.errors import Unsupported
+from gradharness.core.findings import error_result
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CHECK_NAMES, OPT_IN, CheckName
 from gradharness.core.results import (
@@ -36,6 +37,7 @@ from gradharness.core.results import (
 )
 from gradharness.run.allowances import tally
 from gradharness.run.observe import Observation, RunFailed
+from gradharness.run.own_faults import responds
 from gradharness.run.problem import Problem
 from gradharness.run.progress import now_checking, showing_progress
 
@@ -72,6 +74,10 @@ CHECKS: dict[CheckName, Callable[[NumericTrial], Iterable[Report]]] = {
 
 # With no backward pass, these have nothing to look at.
 _OF_THE_BACKWARD_PASS = ("finite", "linearity", "training", "layout", "sharding", "scaling")
+_BROKEN_GPU = (
+    "a kernel of f, or one that ran before it, has left the GPU unusable for this process\n"
+    "an index out of range is the usual cause, and on `sim` that raises at its line"
+)
 
 
 def run(
@@ -84,8 +90,17 @@ def run(
     def run_on(leaves: Sequence[Leaf]) -> Result:
         return _run(replace(problem, leaves=leaves), only, write_case)
 
-    with showing_progress():
-        return problem.subject.backend.with_leaves_at_hand(run_on, problem.leaves)
+    backend = problem.subject.backend
+    try:
+        with showing_progress():
+            return backend.with_leaves_at_hand(run_on, problem.leaves)
+    except Exception as error:
+        if backend.device != "cuda" or responds(backend):
+            raise
+        # A kernel's fault is raised by whatever uses the GPU next, which is mostly the harness.
+        cause = str(error).strip().partition("\n")[0]
+        message = f"{type(error).__name__}: {cause}\n{_BROKEN_GPU}"
+        return error_result(backend.name, backend.device, message, problem.subject.site)
 
 
 def _run(problem: Problem, only: Collection[CheckName], write_case: WriteCase | None) -> Result:

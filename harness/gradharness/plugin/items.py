@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pytest
 
 from gradharness.backends import get_backend
@@ -21,7 +20,6 @@ from gradharness.cases.discovery import bundled_cases, shown_path
 from gradharness.cases.errors import CaseError
 from gradharness.core.errors import HarnessError, Unavailable
 from gradharness.core.findings import error_result
-from gradharness.core.leaves import Leaf
 from gradharness.core.results import NOWHERE, CaseInfo, Result
 from gradharness.core.source_lines import Site, raising_site
 from gradharness.plugin import messages, options
@@ -29,6 +27,7 @@ from gradharness.plugin.messages import CrashInfo, Message
 from gradharness.plugin.watchdog import TimedOut, Watchdog
 from gradharness.report.environment import describe_environment
 from gradharness.report.writer import with_shown_paths
+from gradharness.run.own_faults import responds
 from gradharness.suite.accepted.ratchet import Evidence
 from gradharness.suite.items import Item, final_result, run_item, skipped_result
 
@@ -228,7 +227,7 @@ class Running:
 
     def _attach_result(self, item: CaseItem, result: Result, report: pytest.TestReport) -> None:
         backend = item.backend
-        context_lost = backend is not None and backend.device == "cuda" and not _responds(backend)
+        context_lost = backend is not None and backend.device == "cuda" and not responds(backend)
         if context_lost and not result.findings:
             result = item.named(item.aborted(_CONTEXT_LOST))
         messages.attach(report, self._message(item, result))
@@ -275,16 +274,6 @@ def gc_paused(config: pytest.Config) -> Iterator[None]:
 def _load_backend(config: pytest.Config, name: str, device: str) -> Backend:
     with gc_paused(config):
         return get_backend(name, device)
-
-
-def _responds(backend: Backend) -> bool:
-    """Release the backend's cached memory, and return whether its device still works."""
-    try:
-        backend.release_memory()
-        backend.fetch(backend.put(Leaf("probe", np.zeros(1, np.float32), "float32")))
-    except Exception:
-        return False
-    return True
 
 
 def _shortened(text: str) -> str:

@@ -31,6 +31,16 @@ def require_working(backend: Backend) -> None:
         ) from failure.error
 
 
+def responds(backend: Backend) -> bool:
+    """Release the backend's cached memory, and return whether its device still works."""
+    try:
+        backend.release_memory()
+        backend.fetch(backend.put(Leaf("probe", np.zeros(1, np.float32), "float32")))
+    except Exception:
+        return False
+    return True
+
+
 def blame_hooks(
     failure: RunFailed, backend: Backend, rerun: Callable[[Recorder | None], object]
 ) -> None:

@@ -66,4 +66,5 @@ def _failed_allocations(device: Any) -> int:
 
 def _release() -> None:
     gc.collect()  # A trial's runs refer to each other, and hold the memory until then.
-    torch.cuda.empty_cache()
+    with suppress(RuntimeError):  # A device-side assert in f has broken the context.
+        torch.cuda.empty_cache()
