@@ -235,6 +235,21 @@ def test_whole_values_do_not_excuse_a_zero_gradient(factor):
     assert failed(result_of(f, np.arange(1.0, 4.0))) == {"gradient"}
 
 
+@pytest.mark.parametrize(
+    ("dtype", "factors"), [(torch.float32, [1e12] * 5 + [1e8]), (torch.float16, [2000] * 6)]
+)
+def test_nor_do_those_of_a_kernel_whose_dtype_has_no_fraction_there(dtype, factors):
+    factors = torch.tensor(factors, dtype=dtype)
+
+    def kernel(x):
+        assert x.dtype == dtype
+        return x * factors
+
+    f = with_rule(kernel, lambda g, x: g * factors * (torch.arange(6) < 5))
+    x = torch.linspace(1.1, 2.3, 6, dtype=dtype)
+    assert "gradient" in failed(result_of(f, x, device="cpu"))
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("right", [True, False])
 def test_a_value_that_is_rounded_out_of_sight_is_not_taken_for_a_constant(host, seed, right):

@@ -143,7 +143,7 @@ def with_domains(domains: object, leaves: Sequence[Leaf]) -> list[Leaf]:
 
 
 def _lies_in(leaf: Leaf, domain: Domain) -> bool:
-    matrix = leaf.value + 0.0  # A mask may be symmetric too.
+    matrix = leaf.value
     if matrix.ndim < 2 or domain in ("lower", "upper"):
         return matrix.ndim >= 2  # The other triangle is held as it is, whatever it holds.
     return is_symmetric(matrix, conjugate=False) or is_symmetric(matrix, conjugate=True)

@@ -116,6 +116,7 @@ def is_symmetric(matrix: HostArray, *, conjugate: bool) -> bool:
     """Return whether each matrix on the last two axes equals its transpose, or its adjoint."""
     if matrix.ndim < 2 or matrix.shape != matrix.mT.shape:
         return False
+    matrix = matrix.astype(float) if matrix.dtype == bool else matrix  # which can be subtracted
 
     def close(one: HostArray, other: HostArray) -> bool:
         atol = SYMMETRY_RTOL * float(np.where(np.isfinite(one), np.abs(one), 0).max(initial=0))

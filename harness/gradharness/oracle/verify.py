@@ -405,7 +405,7 @@ class _Round:
         mean_share = gap.error / np.count_nonzero(direction)
         if not confirmed and single.error + single.error_bar < mean_share:
             return unsure  # If the error were real, the worst coordinate would hold its share.
-        if not single.found and is_whole_valued(claim.f, unit):
+        if not claim.gradient.any() and is_whole_valued(claim.f, unit):
             return unsure  # Its stairs may be its own, however fine, and then zero is right.
         width = self._rounding_width(unit, single)
         if width is None and not confirmed and not self._recurs(direction, gap):
