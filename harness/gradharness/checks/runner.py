@@ -21,7 +21,7 @@ from gradharness.checks.guarded.scaling import scaling
 from gradharness.checks.guarded.sync import sync
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.sharding import sharding
-from gradharness.core.errors import Unsupported
+from gradharness.core.errors import HarnessError, Unsupported
 from gradharness.core.findings import error_result
 from gradharness.core.leaves import Leaf
 from gradharness.core.names import CHECK_NAMES, OPT_IN, CheckName
@@ -95,7 +95,8 @@ def run(
         with showing_progress():
             return backend.with_leaves_at_hand(run_on, problem.leaves)
     except Exception as error:
-        if backend.device != "cuda" or responds(backend):
+        is_clear = isinstance(error, HarnessError) or "out of memory" in str(error).lower()
+        if is_clear or backend.device != "cuda" or responds(backend):
             raise
         # A kernel's fault is raised by whatever uses the GPU next, which is mostly the harness.
         cause = str(error).strip().partition("\n")[0]

@@ -352,13 +352,11 @@ class Trial:
         return widening() if wanted and self._widens(function) else nullcontext()
 
     def narrow_dtypes(self, function: Function) -> Collection[str]:
-        def find() -> Collection[str]:
-            with suppress(RunFailed, Unsupported):
-                look = function.backend.inspector.narrow_dtypes
-                return self.inspect(look, function, self.float64_leaves)
-            return ()
+        def find() -> Sequence[str]:
+            look = function.backend.inspector.narrow_dtypes
+            return list(self.inspect(look, function, self.float64_leaves))
 
-        return function.remembered(("narrow dtypes", *self._dtypes), find)
+        return self._fact_about(function, "narrow dtypes", find)
 
     def _widens(self, function: Function) -> bool:
         """Return whether to widen a function's casts: not if they are its point."""
@@ -379,9 +377,20 @@ class Trial:
 
         return self.cached(("widens", function), decide)
 
-    @property
-    def _dtypes(self) -> list[tuple[str, bool]]:
-        return [(leaf.dtype, leaf.grad) for leaf in self.problem.leaves]
+    def _fact_about(
+        self, function: Function, name: str, find: Callable[[], Sequence[T]]
+    ) -> Sequence[T]:
+        """Return what holds for any input. If f raises, only this trial takes that for nothing."""
+
+        def if_supported() -> Sequence[T]:
+            with suppress(Unsupported):
+                return find()
+            return ()
+
+        key = name, *((leaf.dtype, leaf.grad) for leaf in self.problem.leaves)
+        with suppress(RunFailed):
+            return self.cached((function, key), lambda: function.remembered(key, if_supported))
+        return ()
 
     def float64_run(self, function: Function, like: Observation) -> Observation:
         """Run both passes of a function in float64, with the cotangents of another run."""
@@ -440,11 +449,10 @@ class Trial:
 
     def stops_in(self, function: Function, leaves: Sequence[Leaf]) -> Sequence[Stop]:
         def find() -> Sequence[Stop]:
-            with suppress(RunFailed, Unsupported), self._precision_of(function, leaves):
+            with self._precision_of(function, leaves):
                 return self.inspect(function.backend.inspector.stops, function, leaves)
-            return []
 
-        return function.remembered(("stops", *self._dtypes), find)
+        return self._fact_about(function, "stops", find)
 
     def holding(
         self, function: Function, leaves: Sequence[Leaf], stops: Collection[Stop]

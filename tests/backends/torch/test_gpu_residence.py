@@ -124,6 +124,20 @@ def test_without_room_the_check_is_made_on_the_host(shortage, kept, device, monk
     assert bool(kept) == bool(failures) == (shortage != "at once")
 
 
+def test_the_second_attempt_believes_nothing_that_the_first_found(kept, device, monkeypatch):
+    calls = []
+
+    def f(x):
+        calls.append(x.dtype)
+        if len(calls) == 2:  # the search for casts
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x.bfloat16().sin().to(x.dtype).sum()
+
+    monkeypatch.setattr(gpu_residence, "_failed_allocations", lambda _: len(calls) >= 2)
+    assert check(f, torch.randn(WIDTH, WIDTH), device=device).outcome == "passed"
+    assert calls[:2] == [torch.float32, torch.float64]
+
+
 def test_the_gpu_gets_its_memory_back(real_gpu, kept):
     check(*call(), device="cuda")  # cuBLAS keeps a workspace.
     gc.collect()

@@ -56,6 +56,8 @@ def _kept(leaf: Leaf, device: Any) -> Leaf:
 
 
 def _free_bytes(device: Any) -> int:
+    if torch.cuda.get_allocator_backend() != "native":  # No other counts its failures.
+        return 0
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 

@@ -33,7 +33,7 @@ _UFUNCS |= {np.equal: torch.eq, np.invert: torch.bitwise_not}
 
 
 def unobserved(work: Callable[P, T]) -> Callable[P, T]:
-    """Hide the harness's own operations from the guards, and from any mode of torch's."""
+    """Hide the harness's own operations from the guards, and from torch's function modes."""
 
     @functools.wraps(work)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
