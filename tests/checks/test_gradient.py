@@ -270,6 +270,14 @@ def test_a_symmetrised_gradient_is_wrong_where_both_triangles_are_read(host):
     assert solve(host, f, leaf(matrix, domain="symmetric")).outcome == "passed"
 
 
+@pytest.mark.parametrize("name", ["cholesky", "eigvalsh"])
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_a_function_of_one_triangle_needs_no_domain(library, name):
+    backend, a = get_backend(library, "cpu"), normal(4, 4)
+    result = solve(backend, getattr(backend.xp.linalg, name), a @ a.T + 4 * np.eye(4))
+    assert result.outcome == "passed", said(result)
+
+
 def test_a_right_draw_takes_few_evaluations(host):
     calls = []
 

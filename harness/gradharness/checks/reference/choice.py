@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -68,7 +68,9 @@ class Reference:
         def is_ignored(filling: int, read: np.typing.NDArray[np.bool_]) -> bool:
             other = leaf.holding(np.where(read, leaf.value, filling))
             leaves = [other if x is leaf else x for x in self.leaves]
-            return identical(self.trial.evaluate(self.function, leaves), self.outputs)
+            # Not `outputs`: differentiated, `eigvalsh` takes a routine that rounds otherwise.
+            evaluate = partial(self.trial.evaluate, self.function)
+            return identical(evaluate(leaves), evaluate(self.leaves))
 
         for triangle in (np.tril, np.triu):
             read = triangle(np.ones(leaf.value.shape, bool))
