@@ -343,3 +343,17 @@ code:
     from jax.numpy.linalg import det as f
 known:
   - {backend: jax, versions: "<=0.12.2", check: second_order, reason: gives NaN}
+---
+name: hypot_curvature
+title: hypot is as curved on the diagonal as beside it
+tags: [hunt]
+inputs:
+  x: {value: [1]}
+  y: {value: [1]}
+checks: [second_order]
+fuzz: false
+code:
+  jax: |
+    from jax.numpy import hypot as f
+known:
+  - {backend: jax, versions: "<=0.11.2", check: second_order, reason: gives 0 for 0.354}

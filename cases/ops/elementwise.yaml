@@ -105,7 +105,10 @@ matrix:
     - floor_divide:
         known:
           - {backend: torch, versions: "<=2.16.0", check: error, reason: no derivative is defined}
-    - hypot
+    - hypot:
+        known:
+          - {backend: jax, versions: "<=0.11.2", kind: fuzz, check: second_order,
+             reason: gives 0 where x and y have one size}
     - logaddexp
     - maximum
     - minimum
@@ -116,7 +119,11 @@ matrix:
              reason: gives 0 where x is y}
           - {backend: torch, versions: "<=2.11.0", check: error, reason: no derivative is defined}
           - {backend: jax, versions: "<=0.11.2", check: error, reason: no derivative is defined}
-    - pow: {inputs: {x: {range: [0, 4]}}}
+    - pow:
+        inputs: {x: {range: [0, 4]}}
+        known:
+          - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite, match: where the input is 0,
+             reason: the gradient of x ** 0.0 at 0 is NaN}
     - remainder
     - subtract
 dims: {n: {default: 8, min: 0, max: 8}}
@@ -145,6 +152,8 @@ matrix:
           - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: value, reason: 0 ** 0 is NaN}
           - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite,
              reason: the gradient of z ** 0 at 0 is NaN}
+          - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: value, match: is nan,
+             reason: 0 to a complex power is NaN}
     - subtract
 dims: {n: {default: 8, min: 0, max: 8}}
 inputs:

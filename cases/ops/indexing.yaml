@@ -66,11 +66,13 @@ matrix:
     - divide
     - power:
         inputs: {x: {range: [0, 4]}}
-        known: &overwrites
-          - {backend: torch, versions: "<=2.16.0", check: error,
+        known:
+          - &overwrites {backend: torch, versions: "<=2.16.0", check: error,
              reason: the update overwrites what its backward pass needs}
-    - min: {known: *overwrites}
-    - max: {known: *overwrites}
+          - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite, match: where the input is 0,
+             reason: the gradient of x ** 0.0 at 0 is NaN}
+    - min: {known: [*overwrites]}
+    - max: {known: [*overwrites]}
 dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from gradharness.backends import get_backend
-from gradharness.cases.build.problem import build_problem
+from gradharness.cases.build.problem import ProblemBuilder, build_problem
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_bytes
 from gradharness.checks.runner import run
+from gradharness.suite.fuzz.run_draw import run_draw
 from gradharness.suite.fuzz.search import fuzz_case
 
 HEAD = "title: t\ndims: {n: 4}\ninputs: {x: {shape: [n]}}\n"
@@ -56,6 +57,22 @@ def test_a_function_that_itself_overflows_or_saturates_raises_no_alarm(backend, 
     rest = f"backends: {backend}\nfuzz: {{dims: {{n: 4}}}}\ncode: 'f = lambda x: {body}'"
     result = fuzzed(HEAD + rest, backend, 32)
     assert (result.outcome, result.fuzz.undecided > 0) == ("passed", True)
+
+
+@pytest.mark.parametrize(("centre", "outcome"), [(-45, "inconclusive"), (-9, "failed")])
+def test_a_second_derivative_is_excused_only_where_float64_is_flat(centre, outcome):
+    case = loaded(f"""title: t
+inputs: {{z: {{value: ["{centre}+40j"], dtype: complex128}}}}
+checks: [second_order]
+code: |
+  from gradharness import custom_vjp
+  slope = custom_vjp(lambda z: 1 - z.tanh() ** 2)
+  slope.backward(lambda g, z: 0 * g)
+  f = custom_vjp(lambda z: z.tanh())
+  f.backward(lambda g, z: g * slope(z).conj())
+""")
+    builder = ProblemBuilder(case, get_backend("torch", "sim"), seed=0)
+    assert run_draw(builder, case).outcome == outcome
 
 
 def test_a_constant_is_drawn_from_its_choices():

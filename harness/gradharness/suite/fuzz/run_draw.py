@@ -1,6 +1,7 @@
 """Run the checks on one draw, and excuse failures at points where f has no derivative."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from gradharness.core.leaves import Leaf
 from gradharness.core.names import CHECK_NAMES, OPT_IN, CheckName
 from gradharness.core.results import Remark, Result
 from gradharness.core.source_lines import raising_site
-from gradharness.oracle.thresholds import SINGULAR_JUMP
+from gradharness.oracle.thresholds import FLOAT64, SINGULAR_JUMP
 from gradharness.report.verdict import failed_checks
 from gradharness.run.observe import RunFailed, evaluate
 from gradharness.run.problem import Problem
@@ -35,6 +36,7 @@ RANKS_REFUSED = Remark(
 _NUMERIC = frozenset({"sharding", "error", "value", "finite", "gradient", "layout", *OPT_IN})
 _LARGE = 8
 _NUDGE = 1e-10  # relative
+_SHRUNK = 0.999
 
 
 def run_draw(
@@ -71,7 +73,9 @@ def run_draw(
     if excusable and _has_large_values(variant):
         if overflows(problem):
             return _undecided(builder, "f itself overflows at these values")
-        if "finite" not in failed and _passes_in_float64(problem, failed):
+        if "finite" not in failed and (
+            _is_flat(problem, failed) or _passes_in_float64(problem, failed)
+        ):
             return _undecided(builder, "f saturates, and loses its digits, at these values")
     return result
 
@@ -97,6 +101,18 @@ def _passes_in_float64(problem: Problem, checks: Collection[CheckName]) -> bool:
     leaves = [replace(x, is_widened=False) for x in widened(problem.leaves)]  # inputs of their own
     wide = replace(problem, leaves=leaves, policy=problem.policy.for_fuzzing())
     return run(wide, {*checks, "error"}).outcome == "passed"
+
+
+def _is_flat(problem: Problem, checks: Collection[CheckName]) -> bool:
+    """Return whether only a second derivative fails, where even float64 has lost the first."""
+    if set(checks) != {"second_order"}:
+        return False
+    with suppress(RunFailed, HarnessError, Unsupported):
+        here = _values(problem)
+        near = _values(problem, lambda x: x.holding(x.value * _SHRUNK) if x.grad else x)
+        if here is not None and near is not None and near.shape == here.shape:
+            return bool((np.abs(near - here) <= FLOAT64 * np.abs(here)).all())
+    return False
 
 
 def _has_large_values(variant: Case) -> bool:
