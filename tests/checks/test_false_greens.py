@@ -1,6 +1,7 @@
 """Faults that look right from one angle, each beside the correct code that it resembles."""
 
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
@@ -284,3 +285,30 @@ def test_a_mask_of_ones_does_not_hide_what_a_weight_of_ones_hides():
 
     result = result_of(f, torch.tensor(normal(3, 4)).float(), torch.ones(4), torch.ones(3, 4))
     assert failed(result) == {"gradient"}
+
+
+def in_float32_times(factor, x):
+    return x * (factor if x.dtype == torch.float32 else 1)
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_the_fill_of_a_mask_hides_no_error_in_the_other_elements(fill, factor):
+    rule = with_rule(partial(in_float32_times, factor), lambda g, x: g)
+    hidden = torch.ones(5, 5).triu(1) > 0
+    x = torch.tensor(normal(5, 5)).float()
+    result = result_of(lambda x: (rule(x) / 3).masked_fill(hidden, fill), x, device="cpu")
+    assert result.outcome == "passed" if factor == 1 else failed(result) == {"value"}
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_kink_does_not_make_an_error_in_float32_look_like_tf32(factor):
+    rule = with_rule(partial(in_float32_times, factor), lambda g, x: in_float32_times(factor, g))
+
+    def warp(image, theta):
+        grid = torch.nn.functional.affine_grid(theta, image.shape, align_corners=False)
+        return torch.nn.functional.grid_sample(rule(image), grid, align_corners=False)
+
+    image = torch.tensor(normal(1, 2, 6, 6)).float()
+    result = result_of(warp, image, torch.eye(2, 3)[None], device="cpu")
+    assert result.outcome == "passed" if factor == 1 else "value" in failed(result)

@@ -113,7 +113,7 @@ def within(found: Values, right: Values, rtol: float, atol: float | None = None)
 def _agrees(found: HostArray, right: HostArray, standard: Standard) -> bool:
     parts, mean = list(pieces(found, right)), None
     if len(parts) > 1:
-        mean = sum(float(magnitude(y).sum()) for _, y in parts) / right.size
+        mean = sum(_mean(magnitude(y)) * y.size for _, y in parts) / right.size
     epsilon, tolerance = standard.epsilon, standard.tolerance
     return not any(mismatch("", x, y, _allowance(x, y, epsilon, tolerance, mean)) for x, y in parts)
 
@@ -247,11 +247,21 @@ def _allowance(
     allowed = magnitude(right)
     rtol = rounding_rtol(epsilon) if given.rtol is None else given.rtol
     # A small element is often the difference of typical ones, and as uncertain as they are.
-    mean = allowed.mean() if mean is None else mean
+    mean = _mean(allowed) if mean is None else mean
     typical = max(rtol, rounding_rtol(epsilon)) * mean + _underflow(found)
     allowed *= rtol
     allowed += typical if given.atol is None else given.atol
     return allowed
+
+
+def _mean(sizes: HostArray) -> float:
+    """Return the mean, without a mask's fill: one huge value that stands far above all others."""
+    largest = float(sizes.max(initial=0))
+    if largest >= thresholds.SMALLEST_FILL:
+        others = sizes[sizes < 0.99 * largest]
+        if 0 < others.max(initial=0) < largest / 100:
+            return float(others.mean())
+    return float(sizes.mean()) if sizes.size else 0.0
 
 
 def _further_allowances(
@@ -352,10 +362,6 @@ def _inexact(array: HostArray) -> bool:
 
 def _error(found: HostArray, right: HostArray) -> HostArray:
     return magnitude(as_array(found - right)) if _inexact(right) else np.zeros(())
-
-
-def _mean(sizes: HostArray) -> float:
-    return float(sizes.mean()) if sizes.size else 0.0
 
 
 def _median(sizes: HostArray) -> float:

@@ -14,7 +14,7 @@ from gradharness.core.dtypes import HostArray
 from gradharness.core.leaves import Leaf
 from gradharness.core.threads import each
 from gradharness.oracle.coordinates import Coordinates, Stream, Vector, moved, random_direction
-from gradharness.oracle.thresholds import FLOAT64
+from gradharness.oracle.thresholds import FLOAT64, TF32
 
 T = TypeVar("T")
 Values: TypeAlias = Mapping[str, HostArray]  # by path
@@ -162,11 +162,14 @@ class RoundingProbe:
         Arithmetic in fewer bits than the dtype has, such as TF32, shows here. A wrong formula does
         not, since its error changes smoothly.
         """
-        error = self._error_at
-        here, step, bends = error(self.leaves), max(_STEP_16_BIT, 2 * epsilon), []
+        step, bends = max(_STEP_16_BIT, 2 * epsilon), []
+        # A fault's error bends on a kink, so keep to one side where three steps are still short.
+        nodes = (1, 2, 3) if epsilon < TF32 else (-1, 0, 1)
+        here = self._error_at(self.leaves) if 0 in nodes else None
         for space, direction in self._directions(2, in_float64=False):
-            sides = [error(space.leaves_at(space.point + k * step * direction)) for k in (1, -1)]
-            bends.append(self._combine([here, *sides], (-1, 1 / 2, 1 / 2)))
+            points = (space.leaves_at(space.point + k * step * direction) for k in nodes)
+            errors = [self._error_at(x) if k else here for k, x in zip(nodes, points, strict=True)]
+            bends.append(self._combine(errors, (1 / 2, -1, 1 / 2)))
         return self._largest(bends)
 
     def errors_nearby(self, epsilon: float, count: int) -> list[Values]:

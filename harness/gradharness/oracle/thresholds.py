@@ -93,6 +93,8 @@ TRUE_ZERO = 1e3
 DIGITS_LOST = 1e-2
 # The same where the conditioning of f explains it, so that only float64 can vouch for the code.
 ILL_CONDITIONED = 0.25
+# Masks are filled with -1e4 or less, which bfloat16 rounds to 9,984.
+SMALLEST_FILL = 9e3
 # An `expect` literal with this many digits stands for whatever rounds to it; 0.25 is exact.
 DIGITS_OF_A_ROUNDED_LITERAL = 5
 
