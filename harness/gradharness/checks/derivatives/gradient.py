@@ -1,6 +1,6 @@
 """`gradient`: the reverse-mode gradient against `expect` and against finite differences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from gradharness.checks.derivatives.expectation import against_expectation
 from gradharness.checks.numeric_trial import NumericTrial
 from gradharness.checks.reference.compare import compare_gradients
+from gradharness.checks.reference.domains import structure_of
 from gradharness.checks.reference.examine import MISSHAPEN, examine
 from gradharness.checks.reference.precision import Precision
 from gradharness.checks.variants import check_variants
@@ -55,8 +56,8 @@ def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
     elif not trial.has_elements:
         yield from [] if expected else _with_no_elements(trial)
     elif any(leaf.path not in expected for leaf in trial.differentiated):
-        for path in trial.reference.symmetric:
-            reason = f"f reads one triangle of {path}, so it was checked as a symmetric matrix"
+        for path, domain in trial.reference.domains.items():
+            reason = f"f takes {path} to be {domain}, so it was checked within that domain"
             yield Remark("gradient", "note", reason)
         verdict = trial.gradient_verdict
         if verdict.findings and (sampler := trial.draws.implicit):
@@ -69,8 +70,23 @@ def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
         yield from verdict.findings or trial.findings_once_trained
         yield from trial.stops.reports()
         yield from (Remark("gradient", "note", note) for note in verdict.notes)
+        wrong = {found.leaf for found in verdict.findings if not trial.ran_rules}
+        yield from (Remark("gradient", "note", hint) for hint in _hints(trial, wrong))
         if verdict.doubt:
-            yield Remark("gradient", "inconclusive", verdict.doubt.message)
+            suspects = {x.path for x in trial.differentiated if verdict.doubt.cause == "jump"}
+            reason = "; ".join([verdict.doubt.message, *_hints(trial, suspects)])
+            yield Remark("gradient", "inconclusive", reason)
+
+
+def _hints(trial: NumericTrial, suspects: Collection[str | None]) -> Iterator[str]:
+    """Yield what the user may have left unsaid about these leaves."""
+    leaves = trial.reference.with_domains(trial.differentiated)
+    for leaf in () if trial.is_model else (x for x in leaves if x.path in suspects):
+        is_whole = leaf.value.size > 1 and np.array_equal(leaf.value, np.round(leaf.value))
+        if is_whole and len(leaves) > 1:
+            yield f"if {leaf.path} is a label or a mask, leave it out with `wrt`"
+        elif domain := structure_of(leaf):
+            yield f"if f is meant only for {leaf.path} that is {domain}, say so with `domain`"
 
 
 def _with_no_elements(trial: Trial) -> list[Report]:

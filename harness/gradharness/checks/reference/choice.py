@@ -1,13 +1,11 @@
 """Choosing what a trial is held to: the forward pass in float64 if possible, else the next best."""
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-
-import numpy as np
+from functools import cached_property
 
 from gradharness.checks.reference.compare import compare_outputs
+from gradharness.checks.reference.domains import implied_domains, with_domains
 from gradharness.checks.reference.finite_differences import FiniteDifferences
 from gradharness.checks.reference.precision import (
     Precision,
@@ -16,8 +14,8 @@ from gradharness.checks.reference.precision import (
 )
 from gradharness.core.errors import Unsupported
 from gradharness.core.leaves import Leaf
-from gradharness.oracle.comparison import Comparison, identical, same_shapes
-from gradharness.oracle.coordinates import is_symmetric
+from gradharness.core.names import Domain
+from gradharness.oracle.comparison import Comparison, same_shapes
 from gradharness.oracle.rounding import Values
 from gradharness.run.observe import RunFailed
 from gradharness.run.problem import Function
@@ -48,36 +46,12 @@ class Reference:
         return FiniteDifferences(self.trial, function, leaves, self.outputs, moving)
 
     def with_domains(self, leaves: Sequence[Leaf]) -> list[Leaf]:
-        return [replace(x, domain="symmetric") if x.path in self.symmetric else x for x in leaves]
+        return with_domains(leaves, self.domains)
 
     @cached_property
-    def symmetric(self) -> Sequence[str]:
-        """The matrices of which f reads one triangle, while their gradient is spread over both.
-
-        `cholesky` and `eigh` do that: they are functions of symmetric matrices.
-        """
-        return [x.path for x in self.leaves if self._is_spread(x) and self._reads_one_triangle(x)]
-
-    def _is_spread(self, leaf: Leaf) -> bool:
-        if leaf.domain or not leaf.grad or not is_symmetric(leaf.value, conjugate=True):
-            return False
-        gradient = self.trial.observation.gradients[leaf.path].value
-        return is_symmetric(gradient, conjugate=True) and bool(np.tril(gradient, -1).any())
-
-    def _reads_one_triangle(self, leaf: Leaf) -> bool:
-        def is_ignored(filling: int, read: np.typing.NDArray[np.bool_]) -> bool:
-            other = leaf.holding(np.where(read, leaf.value, filling))
-            leaves = [other if x is leaf else x for x in self.leaves]
-            # Not `outputs`: differentiated, `eigvalsh` takes a routine that rounds otherwise.
-            evaluate = partial(self.trial.evaluate, self.function)
-            return identical(evaluate(leaves), evaluate(self.leaves))
-
-        for triangle in (np.tril, np.triu):
-            read = triangle(np.ones(leaf.value.shape, bool))
-            with suppress(RunFailed):
-                if is_ignored(0, read) and is_ignored(1, read):
-                    return True
-        return False
+    def domains(self) -> Mapping[str, Domain]:
+        """The matrices that f turns out to be meant for, where the user has given no `domain`."""
+        return implied_domains(self.trial, self.function, self.leaves, self.outputs)
 
 
 def choose_reference(trial: Trial) -> Reference:
