@@ -307,3 +307,21 @@ code:
         return torch._weight_norm(v, g, 0)  # what nn.utils.weight_norm calls
 known:
   - {backend: torch, versions: "<=2.16.0", check: second_order, reason: takes it for a constant}
+---
+name: entropy_of_masked_logits
+title: The entropy of a Categorical has a gradient when an action is masked out
+description: The logit is clamped to the dtype's least value, which overflows for a cotangent above 1.
+tags: [hunt]
+inputs:
+  x: {value: [0.3, -0.8, 1.1]}
+  hidden: {value: [false, false, true], dtype: bool}
+fuzz: false
+code:
+  torch: |
+    from torch.distributions import Categorical
+
+    def f(x, hidden):
+        logits = x.masked_fill(hidden, -float("inf"))
+        return 2 * Categorical(logits=logits, validate_args=False).entropy()
+known:
+  - {backend: torch, versions: "<=2.16.0", check: [finite, gradient], reason: gives NaN}

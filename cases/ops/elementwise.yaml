@@ -115,7 +115,7 @@ matrix:
     - multiply
     - nextafter:
         known:
-          - {backend: torch, versions: ">=2.13,<=2.16.0", kind: fuzz, check: gradient,
+          - {backend: torch, versions: ">=2.13,<=2.16.0", kind: fuzz, check: [gradient, forward_mode],
              reason: gives 0 where x is y}
           - {backend: torch, versions: "<=2.11.0", check: error, reason: no derivative is defined}
           - {backend: jax, versions: "<=0.11.2", check: error, reason: no derivative is defined}
@@ -124,6 +124,8 @@ matrix:
         known:
           - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite, match: where the input is 0,
              reason: the gradient of x ** 0.0 at 0 is NaN}
+          - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: second_order,
+             reason: the derivative by both is 0 where y is 0}
     - remainder
     - subtract
 dims: {n: {default: 8, min: 0, max: 8}}

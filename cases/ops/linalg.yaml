@@ -78,6 +78,8 @@ matrix:
            reason: zeros at a singular matrix}
         - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: gradient,
            reason: zeros at some singular matrices}
+        - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: second_order, match: nan,
+           reason: NaN at a singular matrix}
     eig:
       description: >
         Eigenvectors come in any order and at any scale, so a matrix function is compared. It stays

@@ -152,3 +152,25 @@ def test_a_second_derivative_at_large_values_is_tried_again_in_float64():
     text = with_rule("x**3", "3 * x * x.detach() * g", HEAD + "checks: [second_order]\n")
     result = fuzzed(text + "fuzz: {values: [large]}\n", "torch", examples=4)
     assert {(found.check, found.fault) for found in result.findings} == {("second_order", "code")}
+
+
+@pytest.mark.parametrize(
+    ("backend", "inputs", "body"),
+    [
+        ("torch", "x: {value: [-0.9, 1.1, 0.2]}, y: {value: [-3.842149e-05]}", "x % y"),
+        ("jax", "x: {value: [0.005116531, 0.00013455676]}, y: {value: [1]}", "y * x / abs(x)"),
+        (
+            "torch",
+            "x: {value: [[0, 0, 0], [0, 0.1, 0]]}, y: {value: 1}",
+            "y * xp.linalg.matrix_norm(x, ord=-2)",
+        ),
+    ],
+)
+def test_a_draw_whose_second_derivative_cannot_be_told_has_no_finding(backend, inputs, body):
+    case = loaded(
+        f"title: t\ninputs: {{{inputs}}}\nchecks: [forward_mode, second_order]\n"
+        f"code: |\n  f = lambda x, y: {body}"
+    )
+    builder = ProblemBuilder(case, get_backend(backend, "sim"), seed=0)
+    result = run_draw(builder, case)
+    assert (result.outcome, result.findings) == ("inconclusive", [])

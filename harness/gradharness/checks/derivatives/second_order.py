@@ -28,6 +28,9 @@ def second_order(trial: NumericTrial) -> Iterator[Report]:
     if not trial.has_elements:
         yield Remark("second_order", "not_applicable", "there is no element to differentiate")
         return
+    if trial.policy.excuse_singular_points and _is_on_a_kink(trial):
+        yield Remark("second_order", "inconclusive", "f has no first derivative at this draw")
+        return
     modes = ["reverse", "forward"] if "forward_mode" in trial.policy.checks else ["reverse"]
     for inner, outer in product(modes, modes):
         try:
@@ -39,6 +42,11 @@ def second_order(trial: NumericTrial) -> Iterator[Report]:
         for report in reports:
             message = f"{outer} over {inner}: {report.message}"
             yield replace(report, check="second_order", message=message)
+
+
+def _is_on_a_kink(trial: NumericTrial) -> bool:
+    doubt = None if "gradient" in trial.policy.skip else trial.gradient_verdict.doubt
+    return doubt is not None and doubt.cause in ("kink", "jump")
 
 
 def _nested(trial: NumericTrial, inner: str, outer: str) -> list[Report]:

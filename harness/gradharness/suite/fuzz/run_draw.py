@@ -1,5 +1,6 @@
 """Run the checks on one draw, and excuse failures at points where f has no derivative."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -36,7 +37,7 @@ RANKS_REFUSED = Remark(
 _NUMERIC = frozenset({"sharding", "error", "value", "finite", "gradient", "layout", *OPT_IN})
 _LARGE = 8
 _NUDGE = 1e-10  # relative
-_SHRUNK = 0.999
+_FAR = 1e7  # nudges, in a long step of finite differences
 
 
 def run_draw(
@@ -73,10 +74,10 @@ def run_draw(
     if excusable and _has_large_values(variant):
         if overflows(problem):
             return _undecided(builder, "f itself overflows at these values")
-        if "finite" not in failed and (
-            _is_flat(problem, failed) or _passes_in_float64(problem, failed)
-        ):
+        if "finite" not in failed and _passes_in_float64(problem, failed):
             return _undecided(builder, "f saturates, and loses its digits, at these values")
+    if set(failed) == {"second_order"} and _hides_its_curvature(problem, result):
+        return _undecided(builder, "rounding or jumps hide the second derivative at these values")
     return result
 
 
@@ -103,16 +104,25 @@ def _passes_in_float64(problem: Problem, checks: Collection[CheckName]) -> bool:
     return run(wide, {*checks, "error"}).outcome == "passed"
 
 
-def _is_flat(problem: Problem, checks: Collection[CheckName]) -> bool:
-    """Return whether only a second derivative fails, where even float64 has lost the first."""
-    if set(checks) != {"second_order"}:
+def _hides_its_curvature(problem: Problem, result: Result) -> bool:
+    """Return whether f is flat even in float64, is a fine sawtooth, or only lacks the digits."""
+    if any(re.search(r"\bis \(?-?(nan|inf)", found.message) for found in result.findings):
         return False
+
+    def moved(times: float) -> HostArray | None:
+        rng = np.random.default_rng(0)
+        return _values(problem, lambda leaf: _nudged(leaf, rng, times))
+
     with suppress(RunFailed, HarnessError, Unsupported):
-        here = _values(problem)
-        near = _values(problem, lambda x: x.holding(x.value * _SHRUNK) if x.grad else x)
-        if here is not None and near is not None and near.shape == here.shape:
-            return bool((np.abs(near - here) <= FLOAT64 * np.abs(here)).all())
-    return False
+        here, near, far = moved(0), moved(1), moved(_FAR)
+        if here is None or near is None or far is None:
+            return False
+        if here.shape == near.shape == far.shape:
+            change, predicted = np.abs(far - here), _FAR * np.abs(near - here)
+            noise = FLOAT64 * np.abs(here)
+            if (change <= noise).all() or np.mean(predicted > 4 * (change + _FAR * noise)) > 1 / 2:
+                return True
+    return _passes_in_float64(problem, ["second_order"])
 
 
 def _has_large_values(variant: Case) -> bool:
@@ -162,10 +172,10 @@ def _is_singular(problem: Problem, builder: ProblemBuilder, variant: Case) -> bo
     return bool((np.abs(near - here) > SINGULAR_JUMP * (1 + np.abs(here).max(initial=0))).any())
 
 
-def _nudged(leaf: Leaf, rng: np.random.Generator) -> Leaf:
+def _nudged(leaf: Leaf, rng: np.random.Generator, times: float = 1) -> Leaf:
     if not leaf.grad:
         return leaf
-    noise = rng.uniform(_NUDGE / 2, _NUDGE, leaf.value.shape)
+    noise = times * rng.uniform(_NUDGE / 2, _NUDGE, leaf.value.shape)
     if leaf.domain:  # Keep its zeros and its symmetry.
         return leaf.holding(leaf.value * (1 - noise - noise.mT))
     return leaf.holding(np.where(leaf.value == 0, noise, leaf.value * (1 - noise)))
