@@ -12,7 +12,11 @@ matrix:
           - {backend: torch, versions: "<=2.16.0", check: error, reason: no derivative is defined}
     - mod: {code: "f = lambda x, y: (x % y, x % 2)"}
     - rmod: {code: "f = lambda x, y: 1.5 % x", known: *undefined}
-    - pow: {inputs: {x: {range: [0, 4]}}}
+    - pow:
+        inputs: {x: {range: [0, 4]}}
+        known:
+          - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite, match: where the input is 0,
+             reason: the gradient of x ** 0.0 at 0 is NaN}
 dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
@@ -39,7 +43,11 @@ matrix:
         known:
           - {backend: torch, versions: "<=2.16.0", check: error, reason: no derivative is defined}
     - imod
-    - ipow: {inputs: {x: {range: [0, 4]}}}
+    - ipow:
+        inputs: {x: {range: [0, 4]}}
+        known:
+          - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite, match: where the input is 0,
+             reason: the gradient of x ** 0.0 at 0 is NaN}
     - imatmul: {inputs: {y: {shape: [n, n]}}}
 dims: {n: {default: 8, min: 0, max: 8}}
 inputs:

@@ -174,3 +174,11 @@ def test_a_draw_whose_second_derivative_cannot_be_told_has_no_finding(backend, i
     builder = ProblemBuilder(case, get_backend(backend, "sim"), seed=0)
     result = run_draw(builder, case)
     assert (result.outcome, result.findings) == ("inconclusive", [])
+
+
+@pytest.mark.parametrize("side", ["<", ">"])
+def test_a_jump_on_either_side_of_a_draw_excuses_it(side):
+    body = f"xp.where(x {side} 1, x + 1, x * (1 + (x.dtype == xp.float32)))"
+    case = loaded(f"title: t\ninputs: {{x: {{value: [1]}}}}\ncode: 'f = lambda x: {body}'")
+    result = run_draw(ProblemBuilder(case, get_backend("numpy", "sim"), seed=0), case)
+    assert result.reason == "the function is not defined, or jumps, at these values"

@@ -108,13 +108,8 @@ def _hides_its_curvature(problem: Problem, result: Result) -> bool:
     """Return whether f is flat even in float64, is a fine sawtooth, or only lacks the digits."""
     if any(re.search(r"\bis \(?-?(nan|inf)", found.message) for found in result.findings):
         return False
-
-    def moved(times: float) -> HostArray | None:
-        rng = np.random.default_rng(0)
-        return _values(problem, lambda leaf: _nudged(leaf, rng, times))
-
     with suppress(RunFailed, HarnessError, Unsupported):
-        here, near, far = moved(0), moved(1), moved(_FAR)
+        here, near, far = (_values_nearby(problem, nudges) for nudges in (0, 1, _FAR))
         if here is None or near is None or far is None:
             return False
         if here.shape == near.shape == far.shape:
@@ -158,21 +153,27 @@ def _is_singular(problem: Problem, builder: ProblemBuilder, variant: Case) -> bo
     Zeros and ties can make a matrix singular, for example. Then `solve` may raise, or return
     whatever rounding makes of a division by zero, and neither is a bug.
     """
-    rng = np.random.default_rng(0)
     try:
         if (here := _values(problem)) is None:
             # If it fails at random values too, the code is wrong at these sizes.
             plain = variant.with_arrays({path: {"layout": "contiguous"} for path in variant.arrays})
             return _values(builder.problem(resized(plain, {}), scalable=False)) is not None
-        near = _values(problem, lambda leaf: _nudged(leaf, rng))
+        near, opposite = _values_nearby(problem, 1), _values_nearby(problem, -1)
     except (RunFailed, HarnessError, Unsupported):  # With no evidence, the failure stands.
         return False
     if near is None or near.shape != here.shape:
         return True
-    return bool((np.abs(near - here) > SINGULAR_JUMP * (1 + np.abs(here).max(initial=0))).any())
+    # The other side may be outside f's domain, as below a zero, which excuses nothing.
+    sides = [near] if opposite is None or opposite.shape != here.shape else [near, opposite]
+    return bool((np.abs(sides - here) > SINGULAR_JUMP * (1 + np.abs(here).max(initial=0))).any())
 
 
-def _nudged(leaf: Leaf, rng: np.random.Generator, times: float = 1) -> Leaf:
+def _values_nearby(problem: Problem, nudges: float) -> HostArray | None:
+    rng = np.random.default_rng(0)
+    return _values(problem, lambda leaf: _nudged(leaf, rng, nudges))
+
+
+def _nudged(leaf: Leaf, rng: np.random.Generator, times: float) -> Leaf:
     if not leaf.grad:
         return leaf
     noise = times * rng.uniform(_NUDGE / 2, _NUDGE, leaf.value.shape)
