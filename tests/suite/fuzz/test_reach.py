@@ -9,7 +9,7 @@ from gradharness.cases.build.problem import ProblemBuilder, build_problem
 from gradharness.cases.errors import CaseError
 from gradharness.cases.loading import load_bytes
 from gradharness.checks.runner import run
-from gradharness.suite.fuzz.run_draw import run_draw
+from gradharness.suite.fuzz.run_draw import _is_singular, run_draw
 from gradharness.suite.fuzz.search import fuzz_case
 
 HEAD = "title: t\ndims: {n: 4}\ninputs: {x: {shape: [n]}}\n"
@@ -176,9 +176,11 @@ def test_a_draw_whose_second_derivative_cannot_be_told_has_no_finding(backend, i
     assert (result.outcome, result.findings) == ("inconclusive", [])
 
 
-@pytest.mark.parametrize("side", ["<", ">"])
-def test_a_jump_on_either_side_of_a_draw_excuses_it(side):
-    body = f"xp.where(x {side} 1, x + 1, x * (1 + (x.dtype == xp.float32)))"
+@pytest.mark.parametrize(
+    ("body", "singular"),
+    [("x + (x < 1)", True), ("x + (x > 1)", True), ("xp.sqrt(1 - x)", False), ("x * x", False)],
+)
+def test_a_draw_is_singular_if_f_jumps_on_either_side(body, singular):
     case = loaded(f"title: t\ninputs: {{x: {{value: [1]}}}}\ncode: 'f = lambda x: {body}'")
-    result = run_draw(ProblemBuilder(case, get_backend("numpy", "sim"), seed=0), case)
-    assert result.reason == "the function is not defined, or jumps, at these values"
+    builder = ProblemBuilder(case, get_backend("numpy", "sim"), seed=0)
+    assert _is_singular(builder.problem(case, scalable=False), builder, case) == singular
