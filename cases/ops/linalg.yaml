@@ -38,7 +38,11 @@ matrix:
         def f(a):
             along = [xp.linalg.vector_norm(a, axis=-1, ord=p) for p in (1, 3, -1, xp.inf)]
             return xp.linalg.vector_norm(a), along
-    pinv: {code: "f = lambda a: xp.linalg.pinv(a)"}
+    pinv:
+      code: "f = lambda a: xp.linalg.pinv(a)"
+      known:
+        - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: value,
+           reason: it drops singular values up to ten times the standard's cutoff}
     svdvals: {code: "f = lambda a: xp.linalg.svdvals(a)"}
     svd:
       description: The sign of each pair of singular vectors is free, so only products are compared.
@@ -70,12 +74,14 @@ matrix:
       inputs: {a: {domain: spd}}
       code: "f = lambda a: (xp.linalg.cholesky(a), xp.linalg.cholesky(a, upper=True))"
     det:
+      description: The determinant of a larger random matrix is beyond the range of float32.
+      dims: {n: {default: 4, max: 33}}
       code: "f = lambda a: xp.linalg.det(a)"
       known:
         - {backend: torch, versions: "<=2.14.1", check: second_order,
            reason: reverse over forward mode is wrong}
-        - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: gradient,
-           reason: zeros at a singular matrix}
+        - {backend: torch, versions: "<=2.16.0", kind: fuzz,
+           check: [gradient, forward_mode, second_order], reason: zeros at a singular matrix}
         - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: gradient,
            reason: zeros at some singular matrices}
         - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: second_order, match: nan,
@@ -107,6 +113,8 @@ matrix:
       known:
         - {backend: jax, versions: "<=0.12.2", check: second_order,
            reason: eigenvectors have no derivative by default}
+        - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: second_order,
+           match: up to multiplication, reason: the rounding of a large matrix is taken for a phase}
         - {backend: torch, device: cuda, versions: "<=2.11.0", kind: fuzz, check: mutation,
            reason: a column-major input is overwritten}
     eigh:
@@ -119,6 +127,8 @@ matrix:
       known:
         - {backend: torch, versions: "<=2.16.0", check: second_order,
            reason: reverse over forward mode gives NaN or raises}
+        - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: forward_mode, match: is nan,
+           reason: one repeated eigenvalue makes the tangents of other eigenvectors NaN}
     eigvalsh: {inputs: {a: {domain: symmetric}}, code: "f = lambda a: xp.linalg.eigvalsh(a)"}
     inv: {code: "f = lambda a: xp.linalg.inv(a)"}
     matrix_power: {code: "f = lambda a: [xp.linalg.matrix_power(a, p) for p in (0, 3, -2)]"}

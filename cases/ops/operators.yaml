@@ -17,6 +17,8 @@ matrix:
         known:
           - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite, match: where the input is 0,
              reason: the gradient of x ** 0.0 at 0 is NaN}
+          - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: second_order,
+             reason: the derivative by both is 0 where y is 0}
 dims: {n: {default: 8, min: 0, max: 8}}
 inputs:
   x: {shape: [3, n]}
