@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gradharness.backends import get_backend
@@ -184,3 +185,13 @@ def test_a_draw_is_singular_if_f_jumps_on_either_side(body, singular):
     case = loaded(f"title: t\ninputs: {{x: {{value: [1]}}}}\ncode: 'f = lambda x: {body}'")
     builder = ProblemBuilder(case, get_backend("numpy", "sim"), seed=0)
     assert _is_singular(builder.problem(case, scalable=False), builder, case) == singular
+
+
+def test_std_of_equal_values_is_not_blamed_for_how_the_draw_was_compiled():
+    x = np.random.default_rng(0).choice([1.4457, 0.2693, 0.1134, 0.7711], (2, 3, 56))
+    case = loaded(
+        f"title: t\ninputs: {{x: {{value: {x.tolist()}}}}}\n"
+        "code: 'f = lambda x: [xp.std(x, axis=a) for a in (None, 1, (0, 2))]'"
+    )
+    builder = ProblemBuilder(case, get_backend("jax", "sim"), seed=0)
+    assert run_draw(builder, case, ["gradient"], confirmed=True).outcome == "inconclusive"

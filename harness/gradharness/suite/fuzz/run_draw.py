@@ -46,8 +46,12 @@ def run_draw(
     only: Collection[CheckName] = PER_DRAW,
     *,
     final: bool = False,
+    confirmed: bool = False,
 ) -> Result:
-    """Run one draw. Only for the `final` one is a culprit worth the search."""
+    """Run one draw. Only for the `final` one is a culprit worth the search.
+
+    To be `confirmed`, a wrong gradient takes an eager run too, which is too slow for shrinking.
+    """
     backend = builder.backend
     try:
         problem = builder.problem(variant, scalable=False)
@@ -76,9 +80,22 @@ def run_draw(
             return _undecided(builder, "f itself overflows at these values")
         if "finite" not in failed and _passes_in_float64(problem, failed):
             return _undecided(builder, "f saturates, and loses its digits, at these values")
+    if confirmed and set(failed) == {"gradient"} and _is_eagerly_on_a_kink(problem):
+        return _undecided(builder, "f has a kink here, where rounding decides the gradient")
     if set(failed) == {"second_order"} and _hides_its_curvature(problem, result):
         return _undecided(builder, "rounding or jumps hide the second derivative at these values")
     return result
+
+
+def _is_eagerly_on_a_kink(problem: Problem) -> bool:
+    """Run a compiled draw again. Our quick compilation may round one value in two ways.
+
+    That makes any number of 0 / 0, as in `std` of equal values.
+    """
+    if problem.subject.staged is problem.subject:
+        return False
+    policy = replace(problem.policy.for_fuzzing(), prefer_staged=False)
+    return run(replace(problem, policy=policy), ["gradient"]).outcome == "inconclusive"
 
 
 def _undecided(builder: ProblemBuilder, reason: str) -> Result:

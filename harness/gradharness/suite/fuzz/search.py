@@ -68,7 +68,7 @@ def fuzz_case(
         if tally.draws and time.monotonic() > started + _DRAWING_ENDS * case.timeout:
             break
         variant = space.variant(draw)
-        result = accept(run_draw(builder, variant, only))
+        result = accept(run_draw(builder, variant, only, confirmed=True))
         tally.add(variant, result)
         if not blames_code(result):
             return replace(result, kind="fuzz", fuzz=tally.report())
