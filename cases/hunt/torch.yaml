@@ -325,3 +325,18 @@ code:
         return 2 * Categorical(logits=logits, validate_args=False).entropy()
 known:
   - {backend: torch, versions: "<=2.16.0", check: [finite, gradient], reason: gives NaN}
+---
+name: cumprod_curvature
+title: cumprod is a polynomial, so its tangent has a derivative at a zero too
+tags: [hunt]
+inputs:
+  x: {value: [-1, 1, 0], dtype: float64}
+checks: [forward_mode, second_order]
+fuzz: false
+allow: {host_read: any}
+code:
+  torch: |
+    def f(x):
+        return x.cumprod(0)
+known:
+  - {backend: torch, versions: "<=2.16.0", check: second_order, match: over forward, reason: gives NaN or 0}

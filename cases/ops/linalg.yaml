@@ -41,7 +41,7 @@ matrix:
     pinv:
       code: "f = lambda a: xp.linalg.pinv(a)"
       known:
-        - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: value,
+        - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: [value, gradient, second_order],
            reason: it drops singular values up to ten times the standard's cutoff}
     svdvals: {code: "f = lambda a: xp.linalg.svdvals(a)"}
     svd:
@@ -86,6 +86,8 @@ matrix:
            reason: zeros at some singular matrices}
         - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: second_order, match: nan,
            reason: NaN at a singular matrix}
+        - {backend: numpy, kind: fuzz, check: error, match: Singular matrix,
+           reason: above order 16 the tape's rule takes the inverse}
     eig:
       description: >
         Eigenvectors come in any order and at any scale, so a matrix function is compared. It stays

@@ -15,6 +15,8 @@ matrix:
         known:
           - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: finite,
              reason: NaN over an axis of one element}
+          - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: second_order, match: is nan,
+             reason: NaN over an axis of one element}
     - sum: {dims: {m: {min: 0}, n: {min: 0}}}
     - var
 dims: {m: {default: 3}, n: {default: 4}}
@@ -72,6 +74,8 @@ matrix:
       known:
         - {backend: torch, device: [sim, cuda], versions: "<=2.16.0", check: host_read,
            reason: the backward pass looks for zeros}
+        - {backend: torch, versions: "<=2.16.0", kind: fuzz, check: second_order, match: over forward,
+           reason: the tangent's own derivative is wrong at a zero}
       code: &running |
         def f(x):
             accumulate = getattr(xp, op)

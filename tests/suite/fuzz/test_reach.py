@@ -195,3 +195,11 @@ def test_std_of_equal_values_is_not_blamed_for_how_the_draw_was_compiled():
     )
     builder = ProblemBuilder(case, get_backend("jax", "sim"), seed=0)
     assert run_draw(builder, case, ["gradient"], confirmed=True).outcome == "inconclusive"
+
+
+def test_an_excuse_for_the_numbers_leaves_what_the_guards_saw():
+    body = "xp.exp(x) / xp.exp(x) * (1 + 0 * float(x.detach()[0]))"
+    case = loaded(f"title: t\ninputs: {{x: {{value: [100, 1]}}}}\ncode: 'f = lambda x: {body}'")
+    result = run_draw(ProblemBuilder(case, get_backend("torch", "sim"), seed=0), case)
+    assert {found.check for found in result.findings} == {"scalar_index", "host_read"}
+    assert (result.outcome, result.checks["value"]) == ("failed", "inconclusive")

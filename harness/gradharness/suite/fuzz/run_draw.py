@@ -34,7 +34,9 @@ UNEVEN_REFUSED = Remark("sharding", "note", "f raises for unequal shards, which 
 RANKS_REFUSED = Remark(
     "sharding", "note", "f raises on some numbers of ranks, which were not fuzzed"
 )
-_NUMERIC = frozenset({"sharding", "error", "value", "finite", "gradient", "layout", *OPT_IN})
+_NUMERIC = frozenset[CheckName](
+    {"sharding", "error", "value", "finite", "gradient", "layout", *OPT_IN}
+)
 _LARGE = 8
 _NUDGE = 1e-10  # relative
 _FAR = 1e7  # nudges, in a long step of finite differences
@@ -72,30 +74,48 @@ def run_draw(
     for note, easier in _easier_draws(builder.case, variant) if _raised_in_forward(result) else ():
         if not _raised_in_forward(instead := run_draw(builder, easier, only)):
             return replace(instead, remarks=[*instead.remarks, note])
-    excusable = (failed := failed_checks(result)) and _NUMERIC.issuperset(failed)
-    if excusable and _is_singular(problem, builder, variant):
-        return _undecided(builder, "the function is not defined, or jumps, at these values")
-    if excusable and _has_large_values(variant):
+    numeric = [check for check in failed_checks(result) if check in _NUMERIC]
+    if not numeric or not (reason := _excuse(problem, builder, variant, result, confirmed)):
+        return result
+    if len(numeric) == len(failed_checks(result)):
+        return _undecided(builder, reason)
+    # What the guards saw does not depend on the numbers, and stands.
+    return replace(
+        result,
+        checks=result.checks | dict.fromkeys(numeric, "inconclusive"),
+        findings=[found for found in result.findings if found.check not in numeric],
+        remarks=[*result.remarks, *(Remark(check, "inconclusive", reason) for check in numeric)],
+    )
+
+
+def _excuse(
+    problem: Problem, builder: ProblemBuilder, variant: Case, result: Result, confirmed: bool
+) -> str | None:
+    """Return why the numeric findings on this draw prove nothing, if they do not."""
+    failed = _NUMERIC.intersection(failed_checks(result))
+    if _is_singular(problem, builder, variant):
+        return "the function is not defined, or jumps, at these values"
+    if _has_large_values(variant):
         if overflows(problem):
-            return _undecided(builder, "f itself overflows at these values")
+            return "f itself overflows at these values"
         if "finite" not in failed and _passes_in_float64(problem, failed):
-            return _undecided(builder, "f saturates, and loses its digits, at these values")
-    if confirmed and set(failed) == {"gradient"} and _is_eagerly_on_a_kink(problem):
-        return _undecided(builder, "f has a kink here, where rounding decides the gradient")
-    if set(failed) == {"second_order"} and _hides_its_curvature(problem, result):
-        return _undecided(builder, "rounding or jumps hide the second derivative at these values")
-    return result
+            return "f saturates, and loses its digits, at these values"
+    if confirmed and failed == {"gradient"} and _is_only_wrong_compiled(problem):
+        return "the gradient is wrong only as this draw was compiled"
+    if failed == {"second_order"} and _hides_its_curvature(problem, result):
+        return "rounding or jumps hide the second derivative at these values"
+    return None
 
 
-def _is_eagerly_on_a_kink(problem: Problem) -> bool:
-    """Run a compiled draw again. Our quick compilation may round one value in two ways.
+def _is_only_wrong_compiled(problem: Problem) -> bool:
+    """Run a compiled draw eagerly. Our quick compilation may round one value in two ways.
 
     That makes any number of 0 / 0, as in `std` of equal values.
     """
     if problem.subject.staged is problem.subject:
         return False
     policy = replace(problem.policy.for_fuzzing(), prefer_staged=False)
-    return run(replace(problem, policy=policy), ["gradient"]).outcome == "inconclusive"
+    return run(replace(problem, policy=policy), ["gradient"]).outcome != "failed"
 
 
 def _undecided(builder: ProblemBuilder, reason: str) -> Result:
