@@ -84,8 +84,8 @@ matrix:
            check: [gradient, forward_mode, second_order], reason: zeros at a singular matrix}
         - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: gradient,
            reason: zeros at some singular matrices}
-        - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: second_order, match: nan,
-           reason: NaN at a singular matrix}
+        - {backend: jax, versions: "<=0.12.2", kind: fuzz, check: second_order,
+           reason: NaN or wrong at a singular matrix}
         - {backend: numpy, kind: fuzz, check: error, match: Singular matrix,
            reason: above order 16 the tape's rule takes the inverse}
     eig:

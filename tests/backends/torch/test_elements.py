@@ -90,3 +90,10 @@ def test_compilers_know_the_hooked_functions(watch):
     with watch:
         for twin in (script(rows), torch.compile(rows, backend="eager", fullgraph=True)):
             assert twin(torch.ones(1, 2)).tolist() == [3, 3]
+
+
+def test_a_hooked_operator_is_still_found_in_a_table(watch):
+    aten = torch.ops.aten
+    table = {aten.select.int: 1, aten.index_put: 2, aten.select_scatter.default: 3}
+    with watch:
+        assert [table.get(operator) for operator in table] == [1, 2, 3]

@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 
 import array_api_extra as xpx
 import pytest
@@ -228,3 +230,13 @@ def test_the_random_state_of_the_device_can_be_saved_for_a_recomputation(dev):
     first = torch.rand_like(x)
     torch.utils.checkpoint.set_device_states(*states, device_type=dev.type)
     assert torch.equal(torch.rand_like(x), first)
+
+
+def test_the_compiler_can_be_reset_in_a_process_that_has_not_used_it():
+    code = (
+        "import torch, gradharness\n"
+        "with gradharness.guard('torch', device='sim'):\n"
+        "    torch.compiler.reset()"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

@@ -80,8 +80,10 @@ def _against_the_truth(trial: NumericTrial) -> Iterator[Report]:
 
 def _hints(trial: NumericTrial, suspects: Collection[str | None]) -> Iterator[str]:
     """Yield what the user may have left unsaid about these leaves."""
+    if trial.is_model or trial.policy.quick or trial.policy.one_cotangent:
+        return  # Its leaves are weights, or of our own making.
     leaves = trial.reference.with_domains(trial.differentiated)
-    for leaf in () if trial.is_model else (x for x in leaves if x.path in suspects):
+    for leaf in (x for x in leaves if x.path in suspects):
         is_whole = leaf.value.size > 1 and np.array_equal(leaf.value, np.round(leaf.value))
         if is_whole and len(leaves) > 1:
             yield f"if {leaf.path} is a label or a mask, leave it out with `wrt`"

@@ -123,9 +123,19 @@ def _interception(name: str, function: Function) -> Interception:
     return Interception(function, functools.partial(_hook, name, _report))
 
 
+class _HashedAsWrapped(functools.partial[Any]):
+    """An operator takes its hash from its callable, and is the key of many tables."""
+
+    __wrapped__: Function
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
 @functools.cache
 def _replacement(name: str, report: Report, original: Function) -> Function:
-    hook: Function = functools.wraps(original)(_hook(name, report, original))
+    hook = _hook(name, report, original)
+    hook = functools.wraps(original)(_HashedAsWrapped(hook) if report is _report_operator else hook)
     if builtin := _private.find_builtin(original):  # so that TorchScript still knows it
         _private.register_builtin(hook, builtin)
     return hook

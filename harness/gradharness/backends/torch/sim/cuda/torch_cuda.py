@@ -122,6 +122,9 @@ def _answers() -> dict[Any, dict[str, Any]]:
             "_cuda_set_sync_debug_mode": _set_sync_debug_mode,
             "_cuda_get_cudnn_benchmark_limit": lambda: 10,
             "_cuda_getAllocatorBackend": lambda: "native",
+            # `torch.compiler.reset` imports these two where there is a GPU.
+            "_cuda_CUDAAllocator_AllocatorState": object,
+            "_set_cached_tensors_enabled": _nothing,
             "_accelerator_getAccelerator": lambda: torch.device("cuda"),
             "_scatter": _scatter,
             "_gather": lambda xs, dim, to: torch.cat([x.to(_device(to)) for x in xs], dim),
