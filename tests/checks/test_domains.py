@@ -18,7 +18,11 @@ RIGHT = {
     "both triangles": (lambda s: eigvalsh(s).log().sum() + s.square().sum(), S, "symmetric"),
     "projected": (lambda s: cholesky(A[:2] @ s @ A[:2].T), S, "symmetric"),
     "identity": (eigvalsh, torch.eye(3), "symmetric"),
-    "scale": (lambda s: MultivariateNormal(V, scale_tril=s).log_prob(2 * V), cholesky(S), "lower"),
+    "scale": (
+        lambda s: MultivariateNormal(V, scale_tril=s, validate_args=True).log_prob(2 * V),
+        cholesky(S),
+        "lower",
+    ),
     "jax": (jax.scipy.linalg.cholesky, jax.numpy.asarray(S.numpy()), "symmetric"),
 }
 
@@ -69,6 +73,8 @@ def test_nor_one_in_the_other_triangle_where_f_is_defined():
 
 def test_a_label_that_cannot_move_is_named():
     labels = torch.tensor(np.array([0, 1, 1, 0], "float32"))
-    result = result_of(lambda x, y: Bernoulli(logits=x).log_prob(y), V, labels, device="cpu")
+    result = result_of(
+        lambda x, y: Bernoulli(logits=x, validate_args=True).log_prob(y), V, labels, device="cpu"
+    )
     assert result.outcome == "inconclusive"
     assert "if y is a label or a mask, leave it out with `wrt`" in result.reason
