@@ -23,7 +23,6 @@ RIGHT = {
         cholesky(S),
         "lower",
     ),
-    "jax": (jax.scipy.linalg.cholesky, jax.numpy.asarray(S.numpy()), "symmetric"),
 }
 
 
@@ -33,6 +32,12 @@ def test_a_function_of_such_matrices_passes_with_a_note(name):
     result = result_of(f, x, device="cpu")
     assert result.outcome == "passed", said(result)
     assert f"to be {domain}" in said(result)
+
+
+def test_scipys_cholesky_in_jax_passes():
+    """It needs the domain in JAX 0.10, and not in 0.12."""
+    result = result_of(jax.scipy.linalg.cholesky, jax.numpy.asarray(S.numpy()), device="cpu")
+    assert result.outcome == "passed", said(result)
 
 
 @pytest.mark.parametrize("x", [S, S.tril()])
