@@ -115,7 +115,7 @@ def _small_entries(first: Verdict, later: "_Round", scale: Vector) -> Iterator[V
 
 
 def _weights(claim: Claim, direction: Vector) -> Vector:
-    """Return the size of each term of the slope along a direction."""
+    """Return the size of each term of the slope. Callers do not keep it, to save memory."""
     weights = claim.gradient * direction
     return np.abs(weights, out=weights)
 

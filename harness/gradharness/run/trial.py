@@ -380,7 +380,10 @@ class Trial:
     def _fact_about(
         self, function: Function, name: str, find: Callable[[], Sequence[T]]
     ) -> Sequence[T]:
-        """Return what holds for any input. If f raises, only this trial takes that for nothing."""
+        """Return what `find` gives, and keep it with the function, for every input.
+
+        If f raises, return nothing and keep that for this trial alone.
+        """
 
         def if_supported() -> Sequence[T]:
             with suppress(Unsupported):

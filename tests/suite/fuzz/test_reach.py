@@ -165,6 +165,11 @@ def test_a_second_derivative_at_large_values_is_tried_again_in_float64():
             "x: {value: [[0, 0, 0], [0, 0.1, 0]]}, y: {value: 1}",
             "y * xp.linalg.matrix_norm(x, ord=-2)",
         ),
+        (
+            "torch",
+            "x: {value: [[[0, 0, 0], [0, 0.1, 0]], [[0, 0, 0], [0, 0.6, 0]]]}, y: {value: 1}",
+            "y * xp.linalg.svdvals(x)",
+        ),
     ],
 )
 def test_a_draw_whose_second_derivative_cannot_be_told_has_no_finding(backend, inputs, body):

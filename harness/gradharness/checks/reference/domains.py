@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache
 
 import numpy as np
 
@@ -85,12 +85,13 @@ def _is_spread(trial: Trial, leaf: Leaf) -> bool:
 def _reads_one_triangle(
     trial: Trial, function: Function, leaves: Sequence[Leaf], leaf: Leaf
 ) -> bool:
-    evaluate = partial(trial.evaluate, function)
+    # Not the first run's outputs: differentiated, `eigvalsh` rounds otherwise.
+    plain = cache(lambda: trial.evaluate(function, leaves))
 
     def is_ignored(filling: int, read: np.typing.NDArray[np.bool_]) -> bool:
         other = leaf.holding(np.where(read, leaf.value, filling))
-        # Not the first run's outputs: differentiated, `eigvalsh` rounds otherwise.
-        return identical(evaluate([other if x is leaf else x for x in leaves]), evaluate(leaves))
+        filled = [other if x is leaf else x for x in leaves]
+        return identical(trial.evaluate(function, filled), plain())
 
     for triangle in (np.tril, np.triu):
         read = triangle(np.ones(leaf.value.shape, bool))
